@@ -1,6 +1,6 @@
 """What a reader makes, an edit changes and a writer consumes: tensors, and facts about them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -8,7 +8,9 @@ from weightpack._core.tensor import Tensor
 
 Role = Literal["weight", "slot", "average", "state"]
 ROLES: tuple[Role, ...] = ("weight", "slot", "average", "state")
-Layout = Literal["tf", "torch"]
+Layout = Literal["tf", "torch", "flax", "given"]
+"""Whose order of axes. "given" is the user's own, made by hand for the model that will load it."""
+LAYOUTS: tuple[Layout, ...] = ("tf", "torch", "flax", "given")
 
 
 class Note(NamedTuple):
@@ -26,6 +28,12 @@ class Note(NamedTuple):
     """The name that the model gave the tensor, where its key says something else."""
     address: str | None = None
     """Its place in the model's structure, as "scheme:path"."""
+    kind: str | None = None
+    """What held it: a kind of layer, such as "dense", or an optimizer, such as "keras.SGD"."""
+    layout: Layout | None = None
+    """Its own, where a merge has put it among tensors of another."""
+    settings: Mapping[str, float] | None = None
+    """Those of its layer, such as a norm's epsilon, or of its group in an optimizer."""
 
 
 WEIGHT = Note()
@@ -53,6 +61,9 @@ class Contents:
 
     def note(self, name: str) -> Note:
         return self.notes.get(name, WEIGHT)
+
+    def layout_of(self, name: str) -> Layout | None:
+        return self.note(name).layout or self.layout
 
     def named(self, *roles: Role) -> list[str]:
         return [name for name in self.tensors if self.note(name).role in roles]

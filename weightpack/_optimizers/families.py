@@ -1,0 +1,118 @@
+"""Which optimizers keep the same state, and what each framework calls its parts."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    words: str
+    """What it is called, in any framework or generation."""
+    is_square: bool = False
+    """Made of squares or magnitudes, and so never negative."""
+    rate_signs: Mapping[str, int] = {}
+    """The frameworks that keep it multiplied by the learning rate, and with which sign."""
+
+
+class Family(NamedTuple):
+    name: str
+    classes: str
+    slots: Mapping[str, Slot] = {}
+    tf1_orders: tuple[str, ...] = ()
+    """TF1 numbers its slots, as in `RMSProp_1`. Their meaning depends on how many there are."""
+
+    def slot_called(self, word: str, all_words: Collection[str] = ()) -> str | None:
+        """The family's own name for a slot. `all_words` are those of the same optimizer."""
+        stem, _, number = word.partition("_")
+        if stem[:1].isupper() and family_of(stem) is self and number in ("", "1", "2"):
+            count = sum(other.partition("_")[0] == stem for other in all_words)
+            orders = (order.split() for order in self.tf1_orders)
+            return next((o[int(number or 0)] for o in orders if int(number or 0) < len(o) == count), None)
+        return next((name for name, slot in self.slots.items() if word in slot.words.split()), None)
+
+
+_MOMENTS = {
+    "m": Slot("m momentum momentums exp_avg mu"),
+    "v": Slot("v velocity velocities exp_avg_sq nu", is_square=True),
+    "vhat": Slot("vhat velocity_hat velocity_hats max_exp_avg_sq", is_square=True),
+}
+
+FAMILIES = (
+    ADAM := Family("Adam", "Adam AdamW AdamWeightDecay LazyAdam SparseAdam", _MOMENTS),
+    Family("Nadam", "Nadam", _MOMENTS),
+    Family("RAdam", "RAdam", _MOMENTS),
+    Family("Lamb", "Lamb", _MOMENTS),
+    Family(
+        "SGD",
+        "SGD Momentum GradientDescent",
+        {"momentum": Slot("momentum momentums m momentum_buffer trace", rate_signs={"keras": -1})},
+        ("momentum",),
+    ),
+    Family(
+        "RMSprop",
+        "RMSprop",
+        {
+            "mean_square": Slot("rms velocity velocities square_avg nu", is_square=True),
+            "mean": Slot("mg average_gradient average_gradients grad_avg mu"),
+            "momentum": Slot(
+                "momentum momentums momentum_buffer trace",
+                rate_signs={"keras": 1, "tf1": 1, "optax": -1},
+            ),
+        },
+        ("mean_square momentum", "mean_square mean momentum"),
+    ),
+    Family(
+        "Adagrad",
+        "Adagrad",
+        {"sum": Slot("accumulator accumulators sum sum_of_squares", is_square=True)},
+        ("sum",),
+    ),
+    Family(
+        "Adadelta",
+        "Adadelta",
+        {
+            "gradients": Slot("accum accum_grad accumulated_grad accumulated_grads square_avg", True),
+            "updates": Slot(
+                "accum_update accum_var accumulated_delta_var accumulated_delta_vars acc_delta", True
+            ),
+        },
+        ("gradients updates",),
+    ),
+    Family(
+        "Adamax", "Adamax", {"m": _MOMENTS["m"], "norm": Slot("u v norm exp_inf", is_square=True)}
+    ),
+    Family(
+        "Ftrl",
+        "Ftrl",
+        {
+            "sum": Slot("accum accumulator accumulators", is_square=True),
+            "linear": Slot("linear linears"),
+        },
+        ("sum linear",),
+    ),
+    Family("Lion", "Lion", {"m": _MOMENTS["m"]}),
+    Family("Adafactor", "Adafactor", {word: Slot(word, is_square=True) for word in "rcv"}),
+    Family("Muon", "Muon"),
+    Family("ScheduleFreeAdamW", "ScheduleFreeAdamW", {"v": _MOMENTS["v"]}),
+)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"(optimizer)?\d*$", "", name.replace("_", "").lower())
+
+
+_BY_CLASS = {_plain(name): family for family in FAMILIES for name in family.classes.split()}
+
+
+def family_of(name: str) -> Family | None:
+    """From a class, or from a name that was made from one, such as `adam_w_1`."""
+    return _BY_CLASS.get(_plain(name))
+
+
+def kind(framework: str, classes: Iterable[str]) -> str:
+    """What a note records of an optimizer, such as "keras.SGD". `classes` has the derived first.
+
+    The framework is "tf1", "keras", "torch" or "optax".
+    """
+    classes = list(classes)
+    return f"{framework}.{next(filter(family_of, classes), classes[0])}"
