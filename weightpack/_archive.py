@@ -88,8 +88,11 @@ class Archive(_ByName[Array]):
 
     @property
     def layout(self) -> Layout | None:
-        """Whose order of axes the weights have: "tf", "torch", or None if that is not known."""
-        return self._contents.layout
+        """Whose order of axes the weights have: "tf", "torch" or "flax".
+
+        None if that is not known, if the weights differ in it, or if they were transposed by hand.
+        """
+        return None if self._contents.layout == "given" else self._contents.layout
 
     def close(self) -> None:
         for location in self._locations:

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 from weightpack import names
 from weightpack._archive import Archive
+from weightpack._core import layouts, state_dicts
 from weightpack._core.arrays import as_tensor
-from weightpack._core.contents import Contents
+from weightpack._core.contents import WEIGHT, Contents, Layout
 from weightpack._core.errors import UsageError
 from weightpack._edits.merge import merge
 from weightpack._formats import finding, reading
@@ -44,11 +45,7 @@ class Opener:
 
     def merged(self, source: Source) -> Contents:
         parts = self.each(source)
-        if len(parts) == 1:
-            return parts[0]
-        contents = merge(parts)
-        reading.add_roles(contents)  # slots in one source may belong to weights in another
-        return contents
+        return parts[0] if len(parts) == 1 else merge(parts, reading.add_roles)
 
     def each(self, source: Source) -> list[Contents]:
         """Files of one checkpoint, as a shell's `model.*` gives them, count as one source."""
@@ -96,9 +93,25 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
             f"Expected a mapping from names to arrays, found {type(tensors).__name__}. "
             "For a model, pass weightpack.tf.capture(model) or weightpack.torch.capture(model)."
         )
-    flat = names.flatten(tensors)
-    contents = Contents({name: as_tensor(flat[name], f"Tensor {name!r}") for name in flat})
+    leaves = list(names._leaves(tensors))
+    contents = Contents({name: as_tensor(value, f"Tensor {name!r}") for name, value, _ in leaves})
+    known: dict[str, Layout | None] = {}
+    judged: dict[str, Layout] = {}
+    for name, _, holders in leaves:
+        for prefix, holder in holders:
+            if isinstance(holder, Archive):
+                known[name] = holder._contents.layout_of(name.removeprefix(prefix))
+            elif state_dicts.is_state_dict(holder):
+                if prefix not in judged:
+                    judged[prefix] = state_dicts.layout_of(holder)
+                known[name], contents.notes[name] = judged[prefix], WEIGHT
     reading.add_roles(contents)
+    if len(shared := set(known.values())) == 1:
+        # An epoch or a list of losses beside a model has no axes to order.
+        axisless = (name for name, tensor in contents.tensors.items() if len(tensor.shape) < 2)
+        known |= dict.fromkeys(axisless, shared.pop())
+    if known:
+        layouts.assign(contents, known)
     return contents
 
 

@@ -6,7 +6,7 @@ places clash, and the result does not depend on the order of the names.
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from weightpack._core import limits
 from weightpack._core.errors import UsageError
@@ -20,6 +20,9 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 _UNSAFE_IN_ZIP = re.compile(r"^/|^[A-Za-z]:/|(^|/)\.\.(/|\Z)|[\\\0\ud800-\udfff]|\.npy\Z")
 _ILLEGAL_IN_HDF5 = re.compile(r"(^|/)\.?(/|\Z)|[\0\ud800-\udfff]")
 _ESCAPED = re.compile(r"[/\\%\0\ud800-\udfff]|^\.|\.(?=npy\Z)")
+
+_Holders = tuple[tuple[str, Any], ...]
+"""The containers around a value, outermost first, each with the prefix of the names in it."""
 
 
 def strip_suffix(name: str) -> str:
@@ -48,24 +51,30 @@ def hdf5_paths(names: Iterable[str]) -> dict[str, str]:
 
 
 def flatten(nested: Mapping[Any, Any]) -> dict[str, Any]:
-    """Join nested keys with `/`. A list of arrays counts as a dict keyed by position."""
-    flat: dict[str, Any] = {}
+    """Join nested keys with `/`.
 
-    def visit(prefix: str, branch: Iterable[tuple[Any, Any]], depth: int) -> None:
-        limits.check(repr(prefix[:60]), "the depth of nesting", depth, limits.NESTING)
-        for key, value in branch:
+    A list of arrays counts as a dict keyed by position, and a named tuple as one keyed by field.
+    """
+    return {name: value for name, value, _ in _leaves(nested)}
+
+
+def _leaves(nested: Mapping[Any, Any]) -> Iterator[tuple[str, Any, _Holders]]:
+    seen: set[str] = set()
+
+    def visit(prefix: str, branch: Any, outer: _Holders) -> Iterator[tuple[str, Any, _Holders]]:
+        holders = (*outer, (prefix, branch))
+        limits.check(repr(prefix[:60]), "the depth of nesting", len(holders), limits.NESTING)
+        for key, value in _items(branch):
             name = prefix + (key.decode("latin1") if isinstance(key, bytes) else str(key))
-            if isinstance(value, Mapping):
-                visit(f"{name}/", value.items(), depth + 1)
-            elif _holds_arrays(value, depth):
-                visit(f"{name}/", enumerate(value), depth + 1)
-            elif name in flat:
+            if _has_keys(value) or _holds_arrays(value, len(holders)):
+                yield from visit(f"{name}/", value, holders)
+            elif name in seen:
                 raise UsageError(f"Two nested keys both flatten to {name!r}. Rename one of them.")
             else:
-                flat[name] = value
+                seen.add(name)
+                yield name, value, holders
 
-    visit("", nested.items(), 1)
-    return flat
+    return visit("", nested, ())
 
 
 def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,10 +94,23 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
+def _has_keys(value: Any) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def _items(branch: Any) -> Iterable[tuple[Any, Any]]:
+    if not _has_keys(branch):
+        return enumerate(branch)
+    if isinstance(branch, tuple):  # as in a JAX pytree, a field that is None holds nothing
+        named: Any = branch
+        return [(key, value) for key, value in named._asdict().items() if value is not None]
+    return cast("Mapping[Any, Any]", branch).items()
+
+
 def _holds_arrays(value: Any, depth: int) -> bool:
     return isinstance(value, list | tuple) and any(
         depth > limits.NESTING
-        or isinstance(item, Mapping)
+        or _has_keys(item)
         or len(getattr(item, "shape", ())) > 0
         or _holds_arrays(item, depth + 1)
         for item in value

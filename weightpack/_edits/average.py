@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from weightpack._core import layouts
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, some, warn
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, allocate, bytes_of
@@ -19,12 +20,27 @@ def average(sources: list[Contents]) -> Contents:
         newest = max(reversed(sources), key=lambda source: source.step or 0)
     for source in sources:
         _check_alike(source, newest)
+    _check_layouts(sources)
     tensors = dict(newest.tensors)
     for name in newest.named("weight", "average"):
         is_inexact = tensors[name].dtype.is_float or "complex" in tensors[name].dtype.name
         if is_inexact and all(name in source.tensors for source in sources):
             tensors[name] = _Mean([source.tensors[name] for source in sources], tensors[name])
-    return replace(newest, tensors=tensors, audits=[])
+    mean = replace(newest, tensors=tensors, notes=dict(newest.notes), audits=[])
+    layouts.assign(mean, layouts.known_in([newest, *sources]))
+    return mean
+
+
+def _check_layouts(sources: list[Contents]) -> None:
+    """Shapes don't tell: a square matrix has the same one in each layout."""
+    for name in sources[0].named("weight"):
+        known = {layout: source for source in sources if (layout := source.layout_of(name))}
+        if len(known) > 1:
+            (one, first), (other, second), *_ = known.items()
+            raise UsageError(
+                f"{second.origin}: tensor {name!r} has the layout {other!r}, and in {first.origin} "
+                f"it has {one!r}. Restore them into one kind of model, and average its captures."
+            )
 
 
 def _check_alike(source: Contents, newest: Contents) -> None:

@@ -1,11 +1,14 @@
 """Several sources as one."""
 
+from collections.abc import Callable
+
 from weightpack._compare.difference import same_bits
+from weightpack._core import layouts
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, warn
 
 
-def merge(parts: list[Contents]) -> Contents:
+def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Contents:
     """Where the sources' steps or metadata disagree, the first to have a value gives it."""
     merged = Contents({}, origin=" + ".join(part.origin for part in parts), format="merged")
     holders: dict[str, str] = {}
@@ -18,7 +21,7 @@ def merge(parts: list[Contents]) -> Contents:
                 )
             merged.tensors.setdefault(name, tensor)
             holders.setdefault(name, part.origin)
-        merged.notes = part.notes | merged.notes
+        merged.notes = layouts.stated_notes(part) | merged.notes
         merged.hyperparameters = part.hyperparameters | merged.hyperparameters
         merged.audits += part.audits
         for key, value in part.metadata.items():
@@ -28,7 +31,7 @@ def merge(parts: list[Contents]) -> Contents:
             merged.step = part.step
         elif part.step not in (None, merged.step):
             warn(f"{part.origin} is from step {part.step}, and is merged with step {merged.step}.")
-    layouts = {part.layout for part in parts if part.named("weight")}
-    merged.layout = layouts.pop() if len(layouts) == 1 else None
+    add_roles(merged)  # slots in one source may belong to weights in another
+    layouts.assign(merged, layouts.known_in(parts))
     merged.has_checksums = all(part.has_checksums for part in parts)
     return merged

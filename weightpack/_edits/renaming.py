@@ -17,24 +17,23 @@ class Prefixes:
     def __init__(self, mapping: Mapping[str, str], contents: Contents) -> None:
         if not all(isinstance(part, str) for pair in mapping.items() for part in pair):
             raise UsageError(f"Expected strings in `rename`, found {mapping!r:.100}.")
-        self._separators = "./" if contents.layout == "torch" else "/"
-        self._mapping = {
-            old.rstrip(self._separators): new.rstrip(self._separators)
-            for old, new in mapping.items()
-        }
+        self._contents = contents
+        ends = "./" if "torch" in map(contents.layout_of, contents.tensors) else "/"
+        self._mapping = {old.rstrip(ends): new.rstrip(ends) for old, new in mapping.items()}
         self.unused = dict.fromkeys(self._mapping)
 
     def __call__(self, name: str) -> str:
+        separators = "./" if self._contents.layout_of(name) == "torch" else "/"
         head = name if name in self._mapping else name.removesuffix(":0")
         while head and head not in self._mapping:
-            head = head[: max(0, *map(head.rfind, self._separators))]
+            head = head[: max(0, *map(head.rfind, separators))]
         if head not in self._mapping:
             return name
         self.unused.pop(head, None)
         new, rest = self._mapping[head], name[len(head) :]
         if not new:
-            return rest.lstrip(self._separators) if head else name
-        return new + rest if head else new + self._separators[0] + rest
+            return rest.lstrip(separators) if head else name
+        return new + rest if head else new + separators[0] + rest
 
     def refuse_unused(self, contents: Contents) -> None:
         if self.unused:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightpack._core import plain_json, schemas
-from weightpack._core.contents import Contents
+from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import UsageError, some
 from weightpack._core.tensor import Transposed
 from weightpack._edits import renaming, selection
@@ -52,6 +52,8 @@ class Rule:
                 "belong to, so they can't be transposed with them. Add --no-optimizer."
             )
         for name in sorted(names):
+            if contents.note(name).variable is not None and not tensors[name].shape:
+                continue  # a number that an optimizer keeps for the weight, such as its step
             natural = list(range(len(tensors[name].shape)))
             axes = natural[::-1] if given is True else [int(axis) for axis in given]
             if sorted(axes) != natural:
@@ -60,7 +62,14 @@ class Rule:
                     f"{tensors[name].shape}. Make the rule match only tensors of that rank."
                 )
             tensors[name] = Transposed(tensors[name], axes)
-        return replace(contents, tensors=tensors, layout=None)  # it is now the user's own
+        notes = {name: _as_given(note) for name, note in contents.notes.items()}
+        return replace(contents, tensors=tensors, notes=notes, layout="given")
+
+
+def _as_given(note: Note) -> Note:
+    """The user has taken over the conversion, so nothing may prompt a restore to convert again."""
+    note = note._replace(layout=None)
+    return note._replace(kind=None, settings=None) if note.role == "weight" else note
 
 
 def read_rules(rules: PathLike | Sequence[Mapping[str, Any]]) -> list[Rule]:

@@ -27,7 +27,8 @@ _CODES = {
     "complex64": "C64",
 }  # fmt: skip
 _DTYPES = {code: dtypes.BY_NAME[name] for name, code in _CODES.items()}
-_LAYOUTS: dict[str, Layout] = {"pt": "torch", "tf": "tf"}
+_LAYOUTS: dict[str, Layout] = {"pt": "torch", "tf": "tf", "flax": "flax"}
+_FORMATS = {layout: word for word, layout in _LAYOUTS.items()}
 
 
 def matches(head: bytes) -> bool:
@@ -142,8 +143,8 @@ def _index(contents: Contents, order: list[str], checksums: dict[str, int]) -> b
         for name in contents.tensors
     ]
     metadata = {"weightpack": header.encode(contents, entries).decode()}
-    if contents.layout is not None:
-        metadata["format"] = "pt" if contents.layout == "torch" else "tf"
+    if contents.layout in _FORMATS:
+        metadata["format"] = _FORMATS[contents.layout]
     text = json.dumps({_METADATA: metadata, **index}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -2,12 +2,13 @@
 
 import re
 
-from weightpack._core import plain_json
+from weightpack._core import layouts, plain_json
 from weightpack._core.contents import Contents
 from weightpack._core.errors import NotFoundError, damaged, some
 from weightpack._core.tensor import Tensor
 from weightpack._formats import diagnosis, hdf5, safetensors
 from weightpack._formats.keras import store
+from weightpack._roles import naming
 from weightpack._storage import File
 
 
@@ -24,7 +25,8 @@ def read(index: File) -> Contents:
     ]
     tensors: dict[str, Tensor] = {}
     layer_names: dict[str, str] = {}
-    layout, is_keras = None, False
+    parts: list[Contents] = []
+    is_keras = False
     for name in dict.fromkeys(map(str, files)):
         location = index.location.parent.member(name)
         if not location.is_file():
@@ -35,8 +37,8 @@ def read(index: File) -> Contents:
         file = location.open()
         diagnosis.refuse_placeholder(file)
         if safetensors.matches(file.peek(0, 16)):
-            shard = safetensors.read(file)
-            found, layout = shard.tensors, shard.layout
+            parts.append(safetensors.read(file))
+            found = parts[-1].tensors
         else:
             region, is_keras = hdf5.Region(file, 0, file.size), True
             with region.opened() as root:
@@ -50,4 +52,10 @@ def read(index: File) -> Contents:
         raise damaged(index, f"it lists {some(absent)}, which none of its shards holds")
     if is_keras:
         return store.describe(tensors, layer_names)
-    return Contents(tensors, format="plain safetensors", layout=layout)
+    contents = Contents(tensors, format="plain safetensors")
+    for part in parts:
+        contents.notes |= layouts.stated_notes(part)
+        contents.hyperparameters |= part.hyperparameters
+    naming.infer(contents)
+    layouts.assign(contents, layouts.known_in(parts))
+    return contents

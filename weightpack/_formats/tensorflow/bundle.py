@@ -18,7 +18,7 @@ from weightpack._core.errors import NotFoundError, UnsupportedError, damaged, so
 from weightpack._core.tensor import Computed, Tensor, crc32c, split_strings
 from weightpack._formats import diagnosis
 from weightpack._formats.stored import BigEndian, Stored, check_crc, check_within_files
-from weightpack._formats.tensorflow import messages, slices, wire
+from weightpack._formats.tensorflow import messages, record, slices, wire
 from weightpack._formats.tensorflow.table import Table, mask, unmask
 from weightpack._storage import File, Location
 
@@ -53,19 +53,22 @@ def read(prefix: Location) -> Contents:
     if handles := [name for name, tensor in found.items() if tensor is None]:
         warn(f"{prefix}: left out {some(handles)}: variant tensors, which hold no weights.")
     tensors = {name: tensor for name, tensor in found.items() if tensor is not None}
-    return Contents(tensors, format="TensorFlow checkpoint", layout="tf", has_checksums=True)
+    contents = Contents(tensors, format="TensorFlow checkpoint", layout="tf", has_checksums=True)
+    if bundle.header.weightpack:
+        record.apply(bundle.header.weightpack, contents, index)
+    return contents
 
 
 class _Bundle:
     def __init__(self, prefix: Location, index: File, entries: dict[bytes, memoryview]) -> None:
         self._prefix, self._index, self._entries = prefix, index, entries
-        self._header = messages.parse("BundleHeader", entries[b""], index)
-        self._big_endian = self._header.endianness == 1
+        self.header = messages.parse("BundleHeader", entries[b""], index)
+        self._big_endian = self.header.endianness == 1
         self._shards: dict[int, File] = {}
         self.stored: dict[str, Stored] = {}
-        if self._header.version.min_consumer > VERSION:
+        if self.header.version.min_consumer > VERSION:
             raise UnsupportedError(
-                f"{index} needs a reader of version {self._header.version.min_consumer}, "
+                f"{index} needs a reader of version {self.header.version.min_consumer}, "
                 f"and ours is of version {VERSION}. Upgrade weightpack."
             )
 
@@ -102,7 +105,7 @@ class _Bundle:
 
     def _shard(self, number: int) -> File:
         if number not in self._shards:
-            count = self._header.num_shards
+            count = self.header.num_shards
             location = data_file(self._prefix, number, count)
             try:
                 file = location.open(hold=count <= _MOST_HELD_SHARDS)

@@ -6,7 +6,7 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING
 from weightpack._core.errors import UnsupportedError, some
 from weightpack._formats.stored import WriteOptions, payload_size, pour
-from weightpack._formats.tensorflow import bundle, messages, object_graph, state_file, table
+from weightpack._formats.tensorflow import bundle, messages, object_graph, record, state_file, table
 from weightpack._storage import Location, Sink
 
 _Entries = list[tuple[bytes, bytes]]
@@ -21,18 +21,21 @@ def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
                 raise part.already_exists()
     state = state_file.StateFile.in_folder(prefix.parent)
     object_graph.warn_if_stale(contents, prefix)
+    facts = record.encode(contents)
     earlier_files = bundle.data_files(prefix)
     if index.is_file() and data.is_file():
-        _replace(contents, prefix)
+        _replace(contents, facts, prefix)
     else:
-        _commit(contents, prefix, 1, options.overwrite)
+        _commit(contents, facts, prefix, 1, options.overwrite)
     state.add(prefix.name)
     for earlier in earlier_files:
         if earlier.name != data.name:
             earlier.remove()
 
 
-def _commit(contents: Contents, prefix: Location, shards: int, replace: bool) -> _Entries:
+def _commit(
+    contents: Contents, facts: bytes | None, prefix: Location, shards: int, replace: bool
+) -> _Entries:
     """Write the data as the first of `shards`, then the index, which is the commit point."""
     data, index = bundle.data_file(prefix, 0, shards), prefix.plus(".index")
     contents.announce()
@@ -41,7 +44,7 @@ def _commit(contents: Contents, prefix: Location, shards: int, replace: bool) ->
     try:
         with data.commit_file(replace=replace, size=contents.nbytes) as sink:
             entries = [_write_tensor(name, contents, sink) for name in contents.tensors]
-            text = _index(entries, shards)
+            text = _index(entries, facts, shards)
         with index.commit_file(replace=replace) as sink:
             sink.write(text)
     except FileExistsError:
@@ -53,7 +56,7 @@ def _commit(contents: Contents, prefix: Location, shards: int, replace: bool) ->
     return entries
 
 
-def _replace(contents: Contents, prefix: Location) -> None:
+def _replace(contents: Contents, facts: bytes | None, prefix: Location) -> None:
     """Two files can't be renamed at once, so go by way of a data file of another name.
 
     An index may claim more shards than its entries use, and the count is part of the data file's
@@ -62,11 +65,11 @@ def _replace(contents: Contents, prefix: Location) -> None:
     shards = 2
     while bundle.data_file(prefix, 0, shards).is_file():
         shards += 1
-    entries = _commit(contents, prefix, shards, replace=True)
+    entries = _commit(contents, facts, prefix, shards, replace=True)
     interim = bundle.data_file(prefix, 0, shards)
     interim.duplicate(bundle.data_file(prefix, 0, 1))
     with prefix.plus(".index").commit_file(replace=True) as sink:
-        sink.write(_index(entries, 1))
+        sink.write(_index(entries, facts, 1))
     interim.remove()
 
 
@@ -89,8 +92,10 @@ def _write_tensor(name: str, contents: Contents, sink: Sink) -> tuple[bytes, byt
     return name.encode(errors="surrogateescape"), entry.SerializeToString()
 
 
-def _index(entries: _Entries, shards: int) -> bytes:
-    header = messages.new("BundleHeader", num_shards=shards, version={"producer": bundle.VERSION})
+def _index(entries: _Entries, facts: bytes | None, shards: int) -> bytes:
+    header = messages.new(
+        "BundleHeader", num_shards=shards, version={"producer": bundle.VERSION}, weightpack=facts
+    )
     return table.encode([(b"", header.SerializeToString()), *entries])
 
 

@@ -11,7 +11,8 @@ from weightpack._core.tensor import Bytes
 # "number name type", with * for a repeated field. Text is bytes, since names need not be UTF-8.
 _MESSAGES = {
     "Version": "1 producer int32, 2 min_consumer int32",
-    "BundleHeader": "1 num_shards int32, 2 endianness int32, 3 version Version",
+    "BundleHeader": "1 num_shards int32, 2 endianness int32, 3 version Version, "
+    "30576 weightpack bytes",  # ours: see record.py
     "Dim": "1 size int64",
     "Shape": "2 dim Dim*, 3 unknown_rank bool",
     "Extent": "1 start int64, 2 length int64",

@@ -1,0 +1,35 @@
+"""Recognises what a PyTorch module's `state_dict()` returns, without importing PyTorch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from weightpack._core.contents import Layout
+
+
+def is_state_dict(value: Any) -> bool:
+    """It has the path of each module in `_metadata`. A dict that is built from it does not."""
+    return isinstance(value, dict) and isinstance(getattr(value, "_metadata", None), Mapping)
+
+
+def layout_of(state: Any) -> Layout:
+    """PyTorch's, unless a program has begun to convert it in place."""
+    for key, value in state.items():
+        module, _, attribute = str(key).rpartition(".")
+        if module not in state._metadata or "/" in attribute or _is_transposed(value):
+            return "given"
+    return "torch"
+
+
+def _is_transposed(value: Any) -> bool:
+    shape = getattr(value, "shape", ())
+    strides = value.stride() if hasattr(value, "stride") else getattr(value, "strides", ())
+    if len(shape) < 2 or len(strides) != len(shape):
+        return False
+
+    def is_stored_as(*axes: int) -> bool:
+        steps = [abs(strides[axis]) for axis in axes if shape[axis] > 1 and strides[axis]]
+        return steps == sorted(steps, reverse=True)
+
+    spatial = range(2, len(shape))
+    # Channels last is an order in memory that modules use by themselves.
+    return not is_stored_as(0, 1, *spatial) and not is_stored_as(0, *spatial, 1)
