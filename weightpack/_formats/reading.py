@@ -45,7 +45,7 @@ def _read_hdf5(file: File) -> Contents:
             return h5.read(root, region, tensors)
         if legacy.matches(root):
             return legacy.read(root, tensors, file)
-        if store.matches(tensors):
+        if store.matches(root, tensors):
             return store.describe(tensors, store.layer_names(root, tensors))
     return Contents(tensors, format="plain h5")
 

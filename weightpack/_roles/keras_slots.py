@@ -1,15 +1,28 @@
 """Pairs a Keras optimizer's variables with their weights, by label, by order or by shape."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from weightpack._core.dtypes import Shape
+from weightpack._roles import kinds
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+Order = list[tuple[str, int]]
+"""For each of an optimizer's slots, its kind and its weight's number."""
 
-_KERAS3_ENDINGS = ("velocity_hat", "gradient_accumulator", "average_gradient")
+STATISTIC = re.compile(r"(moving|running)_(mean|variance|std)(_\d+)?$")
+NUMBERED = re.compile(r"(?P<word>m|v|vhat|moment|(delta_)?accumulator)_(?P<number>\d{1,6})(_\d+)?")
+"""How Keras 2.2.5 and 2.3 name a slot: for its kind and its weight's number."""
+
+_LATER_WORDS = {
+    ("SGD", "moment"): "momentum",
+    ("RMSprop", "accumulator"): "rms",
+    ("Adadelta", "accumulator"): "accum_grad",
+    ("Adadelta", "delta_accumulator"): "accum_var",
+}
 _ADAM_WORDS = {"momentum": "m", "velocity": "v", "velocity_hat": "vhat"}
 
 
@@ -34,14 +47,15 @@ class Labels:
         for start in range(min(len(parts), 4)):  # past a prefix such as training/Adam
             first, *rest = parts[start:]
             weight = self._weights.get("/".join(rest))  # Adam/m/W, of Keras 2.11
-            if weight and (start or first in ("m", "v", "vhat")):
+            if weight and (start or first in kinds.SLOT_WORDS):
                 return weight, first
         for start in range(min(len(parts), 4)):
             if weight := self._weights.get("/".join(parts[start:-1])):  # Adam/W/m
                 return weight, parts[-1]
-        for kind in (*_KERAS3_ENDINGS, parts[-1].rpartition("_")[2]):  # adam/W_momentum
-            if weight := self._flattened.get(parts[-1].removesuffix(f"_{kind}")):
-                return weight, kind
+        words = parts[-1].split("_")
+        for length in (1, 2, 3):  # adam/W_momentum, adam/W_velocity_hat
+            if weight := self._flattened.get("_".join(words[:-length])):
+                return weight, "_".join(words[-length:])
         return None
 
 
@@ -49,8 +63,8 @@ def adam_word(kind: str) -> str:
     return _ADAM_WORDS.get(kind, kind)
 
 
-def interleaved(shapes: Sequence[Shape]) -> Iterator[list[tuple[str, int]]]:
-    """Each way to read these as Adam's slots in Keras 2.11 or later: a kind and a weight's number.
+def interleaved(shapes: Sequence[Shape]) -> Iterator[Order]:
+    """Each way to read these as Adam's slots in Keras 2.11 or later.
 
     The order is m0, v0, m1, v1 and so on. One more variable for each weight may come before
     those (an average, or summed gradients), and one after (amsgrad's).
@@ -64,25 +78,61 @@ def interleaved(shapes: Sequence[Shape]) -> Iterator[list[tuple[str, int]]]:
             yield layout
 
 
-def blocked(shapes: Sequence[Shape]) -> Iterator[list[tuple[str, int]]]:
+def blocked(shapes: Sequence[Shape]) -> Iterator[Order]:
     """Likewise up to Keras 2.10, where all of m comes first, then all of v."""
-    for kinds in (("m", "v"), ("m", "v", "vhat"), ("m", "v", "placeholder")):
-        layout = [(kind, number) for kind in kinds for number in range(len(shapes) // len(kinds))]
+    for words in (("m", "v"), ("m", "v", "vhat"), ("m", "v", "placeholder")):
+        layout = [(word, number) for word in words for number in range(len(shapes) // len(words))]
         if _consistent(layout, shapes):
             yield layout
 
 
-def weight_shapes(layout: list[tuple[str, int]], shapes: Sequence[Shape]) -> list[Shape]:
-    return [shape for (kind, _), shape in zip(layout, shapes, strict=True) if kind == "m"]
+def unnamed(leaves: Sequence[str], shapes: Sequence[Shape], kind: str | None) -> list[Order]:
+    """Each way to read slots that are not named for their weights, as up to Keras 2.3."""
+    matches = [match for leaf in leaves if (match := NUMBERED.fullmatch(leaf))]
+    if not matches or len(matches) != len(leaves):
+        return list(blocked(shapes)) if kinds.may_keep_moments(kind) else []
+    family = kinds.family(kind)
+    layout = [
+        (_LATER_WORDS.get((family.name if family else "", m["word"]), m["word"]), int(m["number"]))
+        for m in matches
+    ]
+    stored = dict(zip(layout, shapes, strict=True))
+    if any(word == "vhat" and stored.get(("m", n)) != stored[word, n] for word, n in layout):
+        layout = [("placeholder" if word == "vhat" else word, n) for word, n in layout]
+    numbers = {number for word, number in layout if word != "placeholder"}
+    is_whole = numbers == set(range(len(numbers))) == {number for _, number in layout}
+    return [layout] if is_whole and _consistent(layout, shapes) else []
+
+
+def among(wanted: Sequence[Shape], weights: Mapping[str, Shape]) -> list[str | None] | None:
+    """The weights that have these shapes in this order, where the others may be frozen.
+
+    An item is None if more than one weight can be meant, and the whole if they don't occur.
+    """
+
+    def earliest(shapes: Iterable[Shape], names: Iterator[str]) -> list[str | None]:
+        return [next((name for name in names if weights[name] == shape), None) for shape in shapes]
+
+    first = earliest(wanted, iter(weights))
+    last = earliest(reversed(wanted), reversed(list(weights)))[::-1]
+    if None in first:
+        return None
+    return [one if one == other else None for one, other in zip(first, last, strict=True)]
+
+
+def weight_shapes(layout: Order, shapes: Sequence[Shape]) -> list[Shape]:
+    pairs = zip(layout, shapes, strict=True)
+    by_number = {number: shape for (kind, number), shape in pairs if kind != "placeholder"}
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def all_occur(needed: Iterable[Shape], weights: Mapping[str, Shape]) -> bool:
     return not Counter(needed) - Counter(weights.values())
 
 
-def _consistent(layout: list[tuple[str, int]], shapes: Sequence[Shape]) -> bool:
+def _consistent(layout: Order, shapes: Sequence[Shape]) -> bool:
     seen: dict[int, Shape] = {}
     return 0 < len(layout) == len(shapes) and all(
-        shape == ((1,) if kind == "placeholder" else seen.setdefault(number, shape))
+        shape in (((), (1,)) if kind == "placeholder" else (seen.setdefault(number, shape),))
         for (kind, number), shape in zip(layout, shapes, strict=True)
     )

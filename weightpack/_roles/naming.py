@@ -5,10 +5,13 @@ is there too, and anything in doubt stays a weight.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
-from weightpack._core.contents import Contents, Note
-from weightpack._core.dtypes import STRING
+from weightpack._core.contents import WEIGHT, Contents, Note
+from weightpack._core.dtypes import STRING, Shape
+from weightpack._optimizers import families
+from weightpack._roles import keras_slots, kinds
 from weightpack.names import strip_suffix
 
 QUANTITIES = {
@@ -17,11 +20,8 @@ QUANTITIES = {
     "b1p": "beta1_power",
     "b2p": "beta2_power",
 }
+LOSS_SCALE = ("current_loss_scale", "good_steps", "dynamic_scale", "step_counter")
 
-_TF1_SLOT = re.compile(
-    r"(?P<kind>Adam|AdamW|AdamWeightDecay|LazyAdam|Nadam|Momentum|RMSProp|Adagrad|ProximalAdagrad"
-    r"|Adadelta|Ftrl|ExponentialMovingAverage|adam_m|adam_v)(_(?P<number>\d{1,6}))?"
-)
 _KERAS_OPTIMIZER = r"(?i:(nadam|adam\w*|sgd|rmsprop|adagrad|adadelta|ftrl|optimizer)(_\d+)?)"
 _KERAS_SLOT = r"(?P<slot>m|v|vhat|momentum|rms|mg|accumulator|linear|accum_grad|accum_var)"
 _KERAS_SLOTS = [
@@ -32,9 +32,19 @@ _KERAS_SLOTS = [
 _HINT = re.compile(rf"(^|/){_KERAS_OPTIMIZER}/|/\.OPTIMIZER_SLOT/")
 _KERAS_STATE = re.compile(
     rf"((.+/)?(?P<owner>{_KERAS_OPTIMIZER})/(?P<leaf>iter|iterations?|step|learning_rate|lr|beta_[12]"
-    r"|decay|momentum|rho)|(?P<bare>iterations))"
+    r"|decay|momentum|rho|beta|epsilon|weight_decay|learning_rate_power|momentum_cache|m_schedule"
+    r"|l[12]_(shrinkage_)?regularization_strength|initial_accumulator_value)|(?P<bare>iterations))"
 )
-_TF1_STATE = re.compile(r"(.+/)?(?P<quantity>beta[12]_power|global_step)(_\d+)?|save_counter")
+# Keras makes nothing but an optimizer's variables in this scope.
+_TRAINING = re.compile(r"(?P<scope>(.+/)?training(_\d+)?/(?P<owner>[^/]+))/(?P<leaf>[^/]+)")
+_ANONYMOUS = re.compile(r"Variable(_(?P<number>\d{1,6}))?")
+_COUNTERS = {
+    "beta1_power": re.compile(r"(.+/)?beta1_power(_\d+)?"),
+    "beta2_power": re.compile(r"(.+/)?beta2_power(_\d+)?"),
+    "global_step": re.compile(r"(.+/)?(?i:global_?step)(_\d+)?"),
+    "training_step": re.compile(r"(.+/)?Training_step(_\d+)?"),  # TFLearn's
+    "save_counter": re.compile(r"save_counter"),
+}
 
 
 def infer(contents: Contents) -> None:
@@ -51,34 +61,100 @@ class _Inference:
 
     def run(self) -> None:
         for name in self._open:
-            if not self._tensors[name].shape and (note := self._state(name)):
+            if note := self._state(name):
                 self._notes[name] = note
         has_powers = any(note.quantity == "beta2_power" for note in self._notes.values())
         for name in self._open:
             if name not in self._notes and (note := self._slot(name, has_powers)):
                 self._notes[name] = note
+        self._add_training_scopes()
+        self._name_the_powers()
 
     def _state(self, name: str) -> Note | None:
+        tensor = self._tensors[name]
+        if tensor.shape not in ((), (1,)) or tensor.dtype is STRING:
+            return None
         stem = strip_suffix(name)
-        if self._tensors[name].dtype is STRING:
+        for quantity, pattern in _COUNTERS.items():
+            if pattern.fullmatch(stem):
+                return Note("state", quantity=quantity)
+        if tensor.shape:
             return None
         if stem in ("b1p", "b2p") and self._has_short_powers:
             return Note("state", quantity=QUANTITIES[stem])
-        if match := _TF1_STATE.fullmatch(stem):
-            return Note("state", quantity=match["quantity"] or stem)
         if match := _KERAS_STATE.fullmatch(stem):
-            leaf = match["leaf"] or match["bare"]
-            return Note("state", optimizer=match["owner"], quantity=QUANTITIES.get(leaf, leaf))
+            return _keras_state(match["owner"], match["leaf"] or match["bare"])
         return None
+
+    def _add_training_scopes(self) -> None:
+        """Up to Keras 2.3, and in tf.keras 1, slots have numbers in place of weights' names."""
+        scopes: dict[tuple[str, str], dict[str, str]] = {}
+        for name in self._open:
+            match = None if name in self._notes else _TRAINING.fullmatch(strip_suffix(name))
+            if match and kinds.from_name(match["owner"]):
+                scopes.setdefault((match["scope"], match["owner"]), {})[name] = match["leaf"]
+        if not scopes:
+            return
+        inside = {name for leaves in scopes.values() for name in leaves}
+        weights = [
+            (tensor.shape, name)
+            for name, tensor in self._tensors.items()
+            if name not in inside
+            and self._notes.get(name, WEIGHT).role == "weight"
+            and not keras_slots.STATISTIC.search(strip_suffix(name))
+        ]
+        shapes, by_shape = {shape for shape, _ in weights}, keras_slots.unique(weights)
+        owners = Counter(owner for _, owner in scopes)
+        for (scope, owner), leaves in scopes.items():
+            slot = Note("slot", optimizer=owner if owners[owner] == 1 else scope)
+            self._add_scope(leaves, slot._replace(kind=kinds.from_name(owner)), shapes, by_shape)
+
+    def _add_scope(
+        self, leaves: dict[str, str], slot: Note, known: set[Shape], by_shape: dict[Shape, str]
+    ) -> None:
+        numbers = {}
+        for name, leaf in leaves.items():
+            shape = self._tensors[name].shape
+            match = _ANONYMOUS.fullmatch(leaf) or keras_slots.NUMBERED.fullmatch(leaf)
+            if match and (shape in known or shape == (1,)):
+                numbers[name] = int(match["number"] or 0)
+            elif not shape:
+                self._notes[name] = slot._replace(role="state", quantity=None if match else leaf)
+        names = sorted(numbers, key=numbers.__getitem__)
+        shapes = [self._tensors[name].shape for name in names]
+        layouts = keras_slots.unnamed([leaves[name] for name in names], shapes, slot.kind)
+        layout = layouts[0] if len(layouts) == 1 else []
+        # A checkpoint does not keep the weights' order, so only a shape can tell.
+        trained = Counter(keras_slots.weight_shapes(layout, shapes) if layout else ())
+        for index, (name, shape) in enumerate(zip(names, shapes, strict=True)):
+            word = layout[index][0] if layout else None
+            if word == "placeholder" or shape not in known:
+                self._notes[name] = slot._replace(role="state")
+            else:
+                weight = by_shape.get(shape) if trained[shape] <= 1 else None
+                self._notes[name] = slot._replace(variable=weight, slot=word)
+
+    def _name_the_powers(self) -> None:
+        """TF1's beta powers don't say whose they are, but there may be only one candidate."""
+        notes = {name: self._notes[name] for name in self._open if name in self._notes}
+        found = {note.kind for note in notes.values() if note.slot == "v"}
+        if len(found) == 1:
+            for name, note in notes.items():
+                if note.quantity in ("beta1_power", "beta2_power"):
+                    self._notes[name] = note._replace(kind=next(iter(found)))
 
     def _slot(self, name: str, has_powers: bool) -> Note | None:
         stem = strip_suffix(name)
         scope, _, leaf = stem.rpartition("/")
-        if (match := _TF1_SLOT.fullmatch(leaf)) and (weight := self._weight_for(name, scope)):
-            return _tf1_note(weight, match["kind"], int(match["number"] or 0))
+        if (match := kinds.TF1_SLOT.fullmatch(leaf)) and (weight := self._weight_for(name, scope)):
+            note = _tf1_note(weight, match["kind"], int(match["number"] or 0))
+            return note._replace(kind=kinds.of_tf1_slot(match["kind"]))
         for pattern in _KERAS_SLOTS if _HINT.search(stem) else ():
             if (match := pattern.fullmatch(stem)) and self._fits(name, match["weight"]):
-                return Note("slot", self._by_stem[match["weight"]], match["slot"], match["owner"])
+                owner, weight = match["owner"], self._by_stem[match["weight"]]
+                # In an object's key, the owner is only an attribute's name.
+                kind = None if "/.OPTIMIZER_SLOT/" in stem else kinds.from_name(owner)
+                return Note("slot", weight, match["slot"], owner, kind=kind)
         if self._has_short_powers and stem[:2] in ("m_", "v_"):
             base = stem[2:]
             if self._fits(name, base, f"m_{base}", f"v_{base}"):
@@ -103,12 +179,17 @@ class _Inference:
         )
 
 
+def _keras_state(owner: str | None, leaf: str) -> Note:
+    kind = kinds.from_name(owner or "")
+    return Note("state", optimizer=owner, quantity=QUANTITIES.get(leaf, leaf), kind=kind)
+
+
 def _tf1_note(weight: str, kind: str, number: int) -> Note:
     if kind == "ExponentialMovingAverage":
         return Note("average", weight)
     if kind in ("adam_m", "adam_v"):
         return Note("slot", weight, kind[-1], "adam")
-    if "adam" not in kind.lower():
+    if not kinds.keeps_moments(families.kind("tf1", [kind])):
         return Note("slot", weight, f"{kind}_{number}" if number else kind, kind)
     first = number - number % 2  # each Adam takes the next two numbers
     return Note("slot", weight, "mv"[number % 2], f"{kind}_{first}" if first else kind)

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from weightpack._core import limits
-from weightpack._core.contents import Note
+from weightpack._core.contents import STATE, Note
 from weightpack._core.dtypes import Shape
-from weightpack._roles.keras_slots import Labels, unique
-from weightpack._roles.naming import QUANTITIES
+from weightpack._roles import kinds
+from weightpack._roles.keras_slots import Labels, adam_word, unique
+from weightpack._roles.naming import LOSS_SCALE, QUANTITIES
 
 Path = tuple[str, ...]
 
@@ -27,10 +28,14 @@ _DETOUR = re.compile(
 _BOOKKEEPING = re.compile(
     r"keras_api|_metrics|_compile_(metrics|loss)|_loss_tracker|_?seed_generators?|_random_generator"
 )
+_OF_KERAS = re.compile(
+    r"layer(_with_weights)?-\d+|keras_api|_functional|_operations|_layers|_(in|out)bound_nodes"
+)
 _SEED = re.compile(r"seed_generator_state(_\d+)?$")
 _COUNTERS = {"save_counter": "save_counter", "step": "global_step", "global_step": "global_step"}
 _ADAM_LISTS = {"_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}
 _AVERAGES = "_model_variables_moving_average"
+_KNOWN = {*QUANTITIES.values(), *(f"wrapper_{each}" for each in QUANTITIES.values()), *LOSS_SCALE}
 
 
 @dataclass(eq=False)
@@ -42,6 +47,8 @@ class Node:
     """The tensor's name, if this is a variable."""
     label: str | None = None
     shape: Shape = ()
+    is_variable: bool = True
+    """False for a tensor that its parent saves in a way of its own, such as a table's keys."""
 
     @property
     def is_optimizer(self) -> bool:
@@ -57,6 +64,7 @@ class Graph:
     def __init__(self, root: Node) -> None:
         self.root = root
         self._edges: dict[Node, dict[str, Node]] = {}
+        self._is_layer = any(map(_OF_KERAS.fullmatch, root.children))
         self._weighted = _holders_of_weights(root)
         self.paths: dict[Node, Path] = {root: ()}
         self._explore(lambda edge: not _DETOUR.fullmatch(edge) and not _BOOKKEEPING.fullmatch(edge))
@@ -82,11 +90,12 @@ class Graph:
 
     def notes(self) -> dict[str, Note]:
         notes = {n.key: self._plain_note(n) for n in self.paths if n.key is not None}
-        for inner in (False, True):  # a wrapper lists the variables of the optimizer inside it
-            for node, path in self.paths.items():
-                if node.is_optimizer and inner == (path[-1:] == ("inner_optimizer",)):
-                    owner = "/".join(path[: -1 if inner else None]) or "optimizer"
-                    self._add_optimizer(notes, node, owner)
+        optimizers = [node for node in self.paths if node.is_optimizer]
+        # A wrapper may list the variables of those inside it, which then take them back.
+        for node in sorted(optimizers, key=lambda node: not _ways_inward(node)):
+            path = self.paths[node]
+            owner = "/".join(path[:-1] if path[-1:] == ("inner_optimizer",) else path)
+            self._add_optimizer(notes, node, owner or "optimizer")
         return notes
 
     def _renamed(self, node: Node) -> Iterator[tuple[str, Node]]:
@@ -108,8 +117,9 @@ class Graph:
         queue = deque(self.paths)
         while queue:
             node = queue.popleft()
+            inward = _ways_inward(node) if node.is_optimizer else None
             for edge, child in self.edges(node).items():
-                if child in self.paths or (node.is_optimizer and edge != "inner_optimizer"):
+                if child in self.paths or (inward is not None and child not in inward):
                     continue
                 if allowed(edge) and len(self.paths[node]) < limits.NESTING:
                     self.paths[child] = (*self.paths[node], edge)
@@ -118,7 +128,9 @@ class Graph:
     def _plain_note(self, node: Node) -> Note:
         path = self.paths[node]
         note = Note(label=node.label, address=address(path))
-        if len(path) == 1 and path[0] in _COUNTERS and not node.shape:
+        # What a Keras layer holds is its weight, whatever it is called.
+        is_loose = node.is_variable and (not self._is_layer or path == ("save_counter",))
+        if is_loose and len(path) == 1 and path[0] in _COUNTERS and node.shape in ((), (1,)):
             return note._replace(role="state", quantity=_COUNTERS[path[0]])
         return note if node in self._model else note._replace(role="state")
 
@@ -129,57 +141,107 @@ class Graph:
         for weight in (*places, *(weight for weight, _, _ in optimizer.slots)):
             if weight.key is not None:
                 notes.setdefault(weight.key, Note(label=weight.label, address=places.get(weight)))
-        slots = [*optimizer.slots, *self._listed_slots(optimizer)]
-        is_slot = {slot for _, _, slot in slots}
-        in_order = (slot for slot in _items(children.get("_variables")).values() if slot in is_slot)
-        positions = {slot: f"position:{number}" for number, slot in enumerate(in_order)}
-        for of, kind, slot in slots:
+        kind = self._kind(children.get("inner_optimizer", optimizer), notes)
+        listed = list(_items(children.get("_variables")).values())
+        found: dict[Node, Note] = {}
+        for of, word, slot in (*optimizer.slots, *self._listed_slots(optimizer, kind)):
             variable = of.key if of else None
-            if slot.key is not None and kind == "average" and variable is not None:
-                notes[slot.key] = Note(
-                    "average", variable, None, owner, address=positions.get(slot)
-                )
-            elif slot.key is not None:
-                notes[slot.key] = Note("slot", variable, kind, owner, address=positions.get(slot))
+            is_average = word == "average" and variable is not None
+            found[slot] = Note("average", variable) if is_average else Note("slot", variable, word)
         loss_scale = children.get("loss_scale", Node()).children
         for name, child in (*children.items(), *loss_scale.items()):
-            if child.key is not None and child not in is_slot:
+            if child.key is not None and found.get(child, STATE).role == "state":
                 quantity = QUANTITIES.get(name.lstrip("_"), name.lstrip("_"))
                 if "inner_optimizer" in children and quantity in QUANTITIES.values():
                     quantity = f"wrapper_{quantity}"
-                notes[child.key] = Note("state", optimizer=owner, quantity=quantity)
-        for node in _items(children.get("_variables")).values():
+                found[child] = Note("state", quantity=quantity)
+        if rest := [node for node in listed if node not in found]:
+            found |= self._labelled_slots(optimizer, rest, kind)
+        placed = (node for node in listed if found[node].quantity not in _KNOWN)
+        positions = {node: f"position:{number}" for number, node in enumerate(placed)}
+        for node, note in found.items():
             if node.key is not None:
-                notes.setdefault(node.key, Note("slot" if node.shape else "state", optimizer=owner))
+                notes[node.key] = note._replace(
+                    optimizer=owner, address=positions.get(node), kind=kind
+                )
 
-    def _listed_slots(self, optimizer: Node) -> Iterator[tuple[Node | None, str, Node]]:
+    def _kind(self, optimizer: Node, notes: dict[str, Note]) -> str | None:
+        own = (
+            *optimizer.children.values(),
+            *_items(optimizer.children.get("_variables")).values(),
+            *(slot for _, _, slot in optimizer.slots),
+        )
+        weights = (note.label for note in notes.values() if note.role == "weight" and note.label)
+        return kinds.from_labels((node.label for node in own if node.label), weights)
+
+    def _listed_slots(
+        self, optimizer: Node, kind: str | None
+    ) -> Iterator[tuple[Node | None, str, Node]]:
         """From Keras 2.11 on, each kind of slot is a list with an item for each weight."""
         children = optimizer.children
-        is_adam = {"_momentums", "_velocities"} <= children.keys()
-        is_adam = is_adam and "_average_gradients" not in children  # or else it is RMSprop
+        words = _ADAM_LISTS if _has_moments(optimizer, kind) else {}
         trained = _items(children.get("_trainable_variables"))
-        find_weight = None if "_trainable_variables" in children else self._weight_finder()
+        find = None if trained else self._finder(optimizer)
         for name, child in children.items():
             if name in ("_variables", "_trainable_variables") or "_variables" not in children:
                 continue
-            kind = (is_adam and _ADAM_LISTS.get(name)) or name.lstrip("_")
+            word = "average" if name == _AVERAGES else words.get(name, name.lstrip("_"))
             for index, slot in _items(child).items():
-                weight = find_weight(slot) if find_weight else trained.get(index)
                 if slot.key is not None:
-                    yield weight, "average" if name == _AVERAGES else kind, slot
+                    yield (find(slot)[0] if find else trained.get(index)), word, slot
 
-    def _weight_finder(self) -> Callable[[Node], Node | None]:
-        """Keras 2 does not record which weights it trains, but names each slot after one."""
-        weights = {n.key: n for n in self.paths if n.key is not None and n in self._model}
+    def _labelled_slots(
+        self, optimizer: Node, nodes: list[Node], kind: str | None
+    ) -> dict[Node, Note]:
+        """TensorFlow can't see into some of Keras 3's lists, and then only labels tell."""
+        find, has_moments = self._finder(optimizer), _has_moments(optimizer, kind)
+        found = {}
+        for node in nodes:
+            weight, word = find(node)
+            if weight is None or word is None:
+                found[node] = Note("slot") if node.shape else STATE
+            elif word == "average":
+                found[node] = Note("average", weight.key)
+            else:
+                found[node] = Note("slot", weight.key, adam_word(word) if has_moments else word)
+        return found
+
+    def _finder(self, optimizer: Node) -> Callable[[Node], tuple[Node | None, str | None]]:
+        """Gives a slot's weight, and its kind if its label says. Keras names it after both."""
+        trained = _items(optimizer.children.get("_trainable_variables")).values()
+        candidates = trained or (node for node in self.paths if node in self._model)
+        weights = {n.key: n for n in candidates if n.key is not None and n.is_variable}
         labels = Labels((node.label, key) for key, node in weights.items() if node.label)
         by_shape = unique((node.shape, node) for node in weights.values())
 
-        def find(slot: Node) -> Node | None:
-            key, _ = labels.parse(slot.label or "") or ("", "")
-            named = weights.get(key)
-            return named if named and named.shape == slot.shape else by_shape.get(slot.shape)
+        def find(slot: Node) -> tuple[Node | None, str | None]:
+            if parsed := labels.parse(slot.label or ""):
+                if weights[parsed[0]].shape == slot.shape:
+                    return weights[parsed[0]], parsed[1]
+                if parsed[1] in ("r", "c"):  # a factor of Adafactor's may look like a bias
+                    return None, None
+            return by_shape.get(slot.shape), None
 
         return find
+
+
+def _has_moments(optimizer: Node, kind: str | None) -> bool:
+    if kind is not None:
+        return kinds.keeps_moments(kind)
+    has = optimizer.children.keys()  # RMSprop has both lists too, and a third
+    return {"_momentums", "_velocities"} <= has and "_average_gradients" not in has
+
+
+def _ways_inward(optimizer: Node) -> set[Node]:
+    """The children that are other optimizers, or hold some: directly, or in a list of records."""
+
+    def leads(child: Node) -> bool:
+        records = (node for item in _items(child).values() for node in item.children.values())
+        near = (child, *child.children.values(), *records)
+        return any(node is not optimizer and node.is_optimizer for node in near)
+
+    children = optimizer.children.items()
+    return {child for name, child in children if name == "inner_optimizer" or leads(child)}
 
 
 def _precedence(edge: tuple[str, Node]) -> tuple[bool, bool, str]:
@@ -215,7 +277,7 @@ def _holders_of_weights(root: Node) -> set[Node]:
             if child not in parents:
                 stack.append(child)
             parents.setdefault(child, []).append(node)
-    stack = [node for node in parents if node.key is not None]
+    stack = [node for node in parents if node.key is not None and node.is_variable]
     holders = set(stack)
     while stack:
         new = set(parents[stack.pop()]) - holders

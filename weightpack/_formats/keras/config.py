@@ -1,18 +1,27 @@
 """What Keras stores as JSON beside the weights."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from weightpack._core import plain_json
 from weightpack._core.errors import WeightpackError, warn
+from weightpack._optimizers import families
+from weightpack._roles import kinds
 from weightpack._roles.optimizers import ACCUMULATION
 
-_HYPERPARAMETERS = ("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad")
+_HYPERPARAMETERS = (
+    *("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad"),
+    *("momentum", "rho"),
+)
 
 
 class OptimizerConfig(NamedTuple):
-    is_adam: bool | None = None
+    kind: str | None = None
     """None if the file does not say."""
+    name: str | None = None
+    has_rate: bool | None = None
+    """Whether the learning rate is among its variables: in Keras 3, unless it is a schedule."""
     keeps_averages: bool = False
     hyperparameters: dict[str, float] = {}  # noqa: RUF012
 
@@ -37,12 +46,35 @@ def optimizer(serialized: Any) -> OptimizerConfig:
             numbers = {k: config.get(k) for k in _HYPERPARAMETERS}
             if isinstance(batches := config.get(ACCUMULATION), int) and 1 < batches < 1 << 30:
                 numbers[ACCUMULATION] = float(batches)
+            name = config.get("name")
+            lacks_rate = "jit_compile" in config or isinstance(config["learning_rate"], dict)
             return OptimizerConfig(
-                kind.rpartition(">")[2] in ("Adam", "AdamW", "Nadam"),
+                families.kind("keras", [kind.rpartition(">")[2]]),
+                name if isinstance(name, str) else None,
+                False if lacks_rate else "loss_scale_factor" in config or None,
                 config.get("use_ema") is True,
                 {k: float(v) for k, v in numbers.items() if isinstance(v, float | bool)},
             )
+        case str():  # as in compile("adam")
+            return OptimizerConfig(kinds.from_name(serialized))
     return OptimizerConfig()
+
+
+def optimizers_within(serialized: Any) -> Iterator[OptimizerConfig]:
+    """This optimizer, and any that it holds."""
+    for value in objects(serialized):
+        if "learning_rate" in value["config"]:
+            yield optimizer(value)
+
+
+def objects(value: Any) -> Iterator[dict[str, Any]]:
+    """Each serialized object, at any depth."""
+    if isinstance(value, dict):
+        if "class_name" in value and isinstance(value.get("config"), dict):
+            yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from objects(item)
 
 
 def dig(value: Any, *keys: str) -> Any:

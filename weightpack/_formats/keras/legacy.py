@@ -6,7 +6,7 @@ model has those under `model_weights`, with `optimizer_weights` beside it.
 
 import posixpath
 import re
-from itertools import count, takewhile
+from itertools import count, product, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,12 @@ from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Tensor
 from weightpack._formats import hdf5
 from weightpack._formats.keras import config
-from weightpack._roles import keras_slots
-from weightpack._roles.naming import QUANTITIES
+from weightpack._roles import keras_slots, kinds, stores
+from weightpack._roles.naming import LOSS_SCALE, QUANTITIES
 
 _OWN_WEIGHTS = "top_level_model_weights"
 _OPTIMIZER = "optimizer"
-_STATISTIC = re.compile(r"(moving|running)_(mean|variance|std)(_\d+)?$")
+_WRAPPER = "loss_scale_optimizer"
 
 
 def matches(root: Any) -> bool:
@@ -64,7 +64,9 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
     settings = config.optimizer(config.dig(about, "training_config", "optimizer_config"))
     if settings.hyperparameters:
         contents.hyperparameters[_OPTIMIZER] = settings.hyperparameters
-    _add_optimizer(contents, listed("optimizer_weights"), labels, settings.is_adam is not False)
+    variables = listed("optimizer_weights")
+    kind = settings.kind or kinds.from_labels(variables.values(), labels.values())
+    _add_optimizer(contents, variables, labels, kind)
     if absent:  # people cut the last layer out of these files by hand
         warn(f"{where} lists {some(absent)}, and has no data for them.")
     contents.tensors = {name: tensors[name] for name in (*contents.notes, *tensors)}
@@ -72,53 +74,71 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
 
 
 def _add_optimizer(
-    contents: Contents, variables: dict[str, str], weights: dict[str, str], is_adam: bool
+    contents: Contents, variables: dict[str, str], weights: dict[str, str], kind: str | None
 ) -> None:
-    tensors = contents.tensors
+    tensors, own = contents.tensors, Note("state", optimizer=_OPTIMIZER, kind=kind)
     labels = keras_slots.Labels((label, name) for name, label in weights.items())
     slots: dict[str, tuple[str | None, str | None]] = {}
     for name, label in variables.items():
-        weight, kind = labels.parse(label) or (None, None)
+        weight, word = labels.parse(label) or (None, "")
+        *scopes, leaf = label.split("/")
         if weight is not None and tensors[weight].shape == tensors[name].shape:
-            slots[name] = weight, keras_slots.adam_word(kind or "") if is_adam else kind
-        elif tensors[name].shape or slots:
+            word = keras_slots.adam_word(word) if kinds.may_keep_moments(kind) else word
+            slots[name] = weight, word
+        elif tensors[name].shape or (slots and leaf not in LOSS_SCALE):
             slots[name] = None, None
         else:
-            leaf = label.rpartition("/")[2]
             is_counter = name == next(iter(variables)) and leaf.startswith("Variable")
             quantity = "step" if is_counter else QUANTITIES.get(re.sub(r"_\d+$", "", leaf), leaf)
-            contents.notes[name] = Note("state", optimizer=_OPTIMIZER, quantity=quantity)
+            if [*map(stores.stem, scopes[-1:])] == [_WRAPPER] and leaf not in LOSS_SCALE:
+                quantity = f"wrapper_{quantity}"
+            contents.notes[name] = own._replace(quantity=quantity)
     anonymous = not any(weight for weight, _ in slots.values())
-    if anonymous and is_adam:
-        slots |= _by_order(contents, list(slots), weights)
-    for position, (name, (weight, kind)) in enumerate(slots.items()):
+    if anonymous:
+        slots |= _by_order(contents, {name: variables[name] for name in slots}, weights, kind)
+    has_scalars = any(not tensors[name].shape for name in weights)
+    for position, (name, (weight, slot)) in enumerate(slots.items()):
         # Before slots had names, their order was not today's, so a position would mislead.
-        address = None if anonymous else f"position:{position}"
-        if kind == "placeholder":
-            contents.notes[name] = Note("state", optimizer=_OPTIMIZER)
-        elif kind == "average":
-            contents.notes[name] = Note("average", weight, None, _OPTIMIZER, address=address)
+        note = own._replace(variable=weight, address=None if anonymous else f"position:{position}")
+        if slot == "placeholder" or not (tensors[name].shape or has_scalars):
+            contents.notes[name] = note._replace(variable=None)
+        elif slot == "average":
+            contents.notes[name] = note._replace(role="average")
         else:
-            contents.notes[name] = Note("slot", weight, kind, _OPTIMIZER, address=address)
+            contents.notes[name] = note._replace(role="slot", slot=slot)
 
 
 def _by_order(
-    contents: Contents, slots: list[str], weights: dict[str, str]
+    contents: Contents, slots: dict[str, str], weights: dict[str, str], kind: str | None
 ) -> dict[str, tuple[str | None, str | None]]:
-    """Standalone Keras gave slots no names. Before 2.1 it might also sort the weights by theirs."""
-    tensors = contents.tensors
-    trainable = [name for name, label in weights.items() if not _STATISTIC.search(label)]
-    orders = {tuple(trainable)}
-    if re.match(r"$|[01]\.|2\.0\.", contents.metadata["keras"].get("version", "")):
-        orders.add(tuple(sorted(trainable, key=lambda name: f"{weights[name]}:")))
+    """Standalone Keras did not name a slot for its weight. Both arguments give labels."""
+    tensors, about = contents.tensors, contents.metadata["keras"]
+    trainable = [name for name in weights if not keras_slots.STATISTIC.search(weights[name])]
+    frozen = {
+        str(layer["config"].get("name"))
+        for layer in config.objects(about.get("model_config"))
+        if layer["config"].get("trainable") is False
+    }
     shapes = [tensors[name].shape for name in slots]
-    fits = [
-        [(order[number], kind) for kind, number in layout]
-        for layout in keras_slots.blocked(shapes)
-        for order in orders
-        if keras_slots.weight_shapes(layout, shapes) == [tensors[name].shape for name in order]
-    ]
-    return dict(zip(slots, fits[0], strict=True)) if len(fits) == 1 else {}
+    leaves = [label.rpartition("/")[2] for label in slots.values()]
+    layouts = keras_slots.unnamed(leaves, shapes, kind)
+
+    def fits(names: list[str], exactly: bool) -> set[tuple[tuple[str | None, str], ...]]:
+        orders = [names]
+        if re.match(r"$|[01]\.|2\.0\.", about.get("version", "")):  # these might sort by name
+            orders.append(sorted(names, key=lambda name: f"{weights[name]}:"))
+        found = set()
+        for layout, order in product(layouts, orders):
+            wanted = keras_slots.weight_shapes(layout, shapes)
+            tied = keras_slots.among(wanted, {name: tensors[name].shape for name in order})
+            if tied and (len(tied) == len(order) or not exactly):
+                found.add(tuple((tied[number], word) for word, number in layout))
+        return found
+
+    # A layer may have been frozen after compiling, so its flag only settles a doubt.
+    thawed = [name for name in trainable if frozen.isdisjoint(name.split("/")[1:-1])]
+    found = fits(trainable, True) or fits(thawed, True) or fits(trainable, False)
+    return dict(zip(slots, found.pop(), strict=True)) if len(found) == 1 else {}
 
 
 def _lists_layers(group: Any) -> bool:

@@ -1,12 +1,14 @@
 """`.keras`: a ZIP file or a folder of `config.json`, `metadata.json` and `model.weights.h5`."""
 
+import json
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
-from weightpack._core.errors import some, warn
+from weightpack._core.errors import UsageError, some, warn
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats import hdf5
 from weightpack._formats.keras import config, store
@@ -15,6 +17,7 @@ from weightpack._storage import File, Location, MemoryFile
 
 WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
 
+_ASSETS = "assets"
 _CHECKED_WHEN_OPENED = 16 << 20
 _checking = threading.Lock()
 
@@ -27,15 +30,18 @@ def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
     for name in members.keys() & {CONFIG, METADATA}:
         limits.check(file, f"the size of {name}", members[name].size, limits.HEADER_BYTES)
         texts[name] = whole(name)
-    if assets := sorted(members.keys() - {WEIGHTS, CONFIG, METADATA}):
-        warn(f"{file}: left out {some(assets)}, which are not weights.")
+    others = sorted(n for n in members.keys() - {WEIGHTS, CONFIG, METADATA} if n[-1:] != "/")
+    sizes = {name: members[name].size for name in others if name.startswith(f"{_ASSETS}/")}
+    if unknown := [name for name in others if name not in sizes]:
+        warn(f"{file}: left out {some(unknown)}, which are not weights.")
+    assets = _assets(file, sizes, whole, texts)
     member = members[WEIGHTS]
     # HDF5 has to seek, and can hang on damage, so where we can afford it, it gets a checked copy.
     if member.deflated or member.size <= _CHECKED_WHEN_OPENED:
         inflated = MemoryFile(file.location, whole(WEIGHTS))
-        contents = _read(hdf5.Region(inflated, 0, inflated.size), texts)
+        contents = _read(hdf5.Region(inflated, 0, inflated.size), texts, assets)
     else:
-        contents = _read(hdf5.Region(file, member.offset, member.size), texts)
+        contents = _read(hdf5.Region(file, member.offset, member.size), texts, assets)
         gate = _Gate(member)
         if not contents.tensors:  # no read will come, and damage may be why
             gate.check()
@@ -47,19 +53,59 @@ def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
 def read_folder(folder: Location) -> Contents:
     names = (name for name in (CONFIG, METADATA) if (folder / name).is_file())
     texts = {name: (folder / name).read_whole() for name in names}
+    sizes = dict(_asset_sizes(folder))
+    assets = _assets(folder, sizes, lambda name: folder.member(name).read_whole(), texts)
     file = (folder / WEIGHTS).open()
-    return _read(hdf5.Region(file, 0, file.size), texts)
+    return _read(hdf5.Region(file, 0, file.size), texts, assets)
 
 
-def _read(region: hdf5.Region, texts: dict[str, bytes]) -> Contents:
+def _asset_sizes(folder: Location) -> Iterator[tuple[str, int]]:
+    queue, seen, outside = deque([_ASSETS]), set(), []
+    while queue:
+        name = queue.popleft()
+        location = folder.member(name)
+        if location.is_file():
+            try:
+                yield name, location.open(hold=False).size
+            except UsageError:  # a link out of the folder
+                outside.append(name)
+        elif not (location / "_").is_within(folder):
+            outside.append(name)
+        elif (real := (location / "_").identity) not in seen:  # links may go in a circle
+            seen.add(real)
+            queue += (f"{name}/{child}" for child in location.names() or ())
+    if outside:
+        warn(f"{folder}: left out {some(outside)}, which are links that lead out of it.")
+
+
+def _assets(
+    where: object, sizes: dict[str, int], read: Callable[[str], bytes], texts: dict[str, bytes]
+) -> dict[str, str]:
+    """Such as vocabularies. They go into the metadata, so a header must have room for them."""
+    room = limits.HEADER_BYTES * 3 // 4 - sum(map(len, texts.values()))
+    assets, too_large = {}, []
+    for name, size in sizes.items():
+        text = read(name).decode(errors="surrogateescape") if size <= room else None
+        if text is not None and (needed := len(json.dumps([name, text]))) <= room:
+            assets[name.partition("/")[2]] = text
+            room -= needed
+        else:
+            too_large.append(name)
+    if too_large:
+        warn(f"{where}: left out {some(too_large)}, which are too large to keep with the weights.")
+    return assets
+
+
+def _read(region: hdf5.Region, texts: dict[str, bytes], assets: dict[str, str]) -> Contents:
     parsed: dict[str, Any] = {name: config.parse(text, region.file) for name, text in texts.items()}
     with region.opened() as root:
         tensors = hdf5.scan(root, region)
         names = store.layer_names(root, tensors)
-    contents = store.describe(tensors, names, parsed.get(CONFIG))
+    contents = store.describe(tensors, names, parsed.get(CONFIG), assets)
     contents.format = "Keras model"
     version = config.dig(parsed.get(METADATA), "keras_version")
-    contents.metadata["keras"] = {"version": version, "model_config": parsed.get(CONFIG)}
+    about = contents.metadata.setdefault("keras", {})
+    about |= {"version": version, "model_config": parsed.get(CONFIG)}
     return contents
 
 

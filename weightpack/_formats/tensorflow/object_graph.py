@@ -9,6 +9,8 @@ from weightpack._roles import objects
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 _VARIABLE = b"VARIABLE_VALUE"
+_ATTRIBUTES = "/.ATTRIBUTES/"
+_BOOKKEEPING = ("/OBJECT_CONFIG_JSON", "/ITERATOR_STATE")
 
 
 def annotate(contents: Contents) -> None:
@@ -28,7 +30,7 @@ def annotate(contents: Contents) -> None:
         contents.notes = objects.Graph(nodes[0]).notes() | contents.notes
     contents.notes[KEY] = STATE
     for name in contents.tensors:
-        if name.endswith(("/OBJECT_CONFIG_JSON", "/ITERATOR_STATE")):
+        if name.endswith(_BOOKKEEPING):
             contents.notes[name] = STATE
 
 
@@ -40,7 +42,7 @@ def warn_if_stale(contents: Contents, destination: object) -> None:
                 f"{destination}: its object graph names {some(absent)}, which were renamed or left "
                 "out, so tf.train.Checkpoint can't restore those. weightpack.tf.restore can."
             )
-    elif any("/.ATTRIBUTES/" in name for name in contents.tensors):
+    elif any(_ATTRIBUTES in name for name in contents.tensors):
         warn(
             f"{destination}: its keys are object-style, but the object graph is gone, so "
             f"tf.train.Checkpoint will restore nothing from it. Keep {KEY}, or use "
@@ -60,6 +62,7 @@ def _nodes(contents: Contents) -> list[objects.Node]:
             raise damaged(where, f"it refers to object {number}, and has {len(nodes)}")
         return nodes[number]
 
+    others: dict[str, tuple[objects.Node, str]] = {}
     for node, saved in zip(nodes, graph.nodes, strict=True):
         node.children = {messages.text(c.local_name): node_at(c.node_id) for c in saved.children}
         node.slots = [
@@ -70,4 +73,28 @@ def _nodes(contents: Contents) -> list[objects.Node]:
             if attribute.name == _VARIABLE:
                 node.key = messages.text(attribute.checkpoint_key)
                 node.label = messages.text(attribute.full_name).removesuffix(":0") or None
-    return nodes
+            else:
+                others[messages.text(attribute.checkpoint_key)] = (
+                    node,
+                    messages.text(attribute.name),
+                )
+    return nodes + _attributes(contents, others) if others else nodes
+
+
+def _attributes(
+    contents: Contents, owners: dict[str, tuple[objects.Node, str]]
+) -> list[objects.Node]:
+    """Adds a child for each tensor that an object saves itself. `owners` is by checkpoint key.
+
+    One attribute may stand for several tensors: `table` for `table-keys` and `table-values`.
+    """
+    added = []
+    for key in contents.tensors:
+        start = key.rfind(_ATTRIBUTES)
+        if start < 0 or key.endswith((*_BOOKKEEPING, f"/{_VARIABLE.decode()}")):
+            continue
+        if end := next((end for end in range(len(key), start, -1) if key[:end] in owners), None):
+            owner, name = owners[key[:end]]
+            added.append(objects.Node(key=key, is_variable=False))
+            owner.children.setdefault(name + key[end:], added[-1])
+    return added

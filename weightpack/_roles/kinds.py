@@ -1,0 +1,60 @@
+"""Which optimizer a name stands for. Users choose names freely, so only known ones count."""
+
+import re
+from collections.abc import Iterable
+
+from weightpack._optimizers import families
+
+TF1_SLOT = re.compile(
+    r"(?P<kind>Adam|AdamW|AdamWeightDecay|LazyAdam|Nadam|Momentum|RMSProp|Adagrad|ProximalAdagrad"
+    r"|Adadelta|Ftrl|ExponentialMovingAverage|adam_m|adam_v)(_(?P<number>\d{1,6}))?"
+)
+SLOT_WORDS = frozenset(
+    word
+    for family in families.FAMILIES
+    for slot in family.slots.values()
+    for word in slot.words.split()
+)
+
+
+def from_name(name: str) -> str | None:
+    """`adam_w_1` is a "keras.AdamW"."""
+    family = families.family_of(name)
+    if family is None or name in SLOT_WORDS:  # "momentum" is TF1's word for SGD
+        return None
+    letters = name.replace("_", "").lower()
+    fitting = (each for each in family.classes.split() if letters.startswith(each.lower()))
+    return families.kind("keras", [max(fitting, key=len, default=family.name)])
+
+
+def from_labels(labels: Iterable[str], weights: Iterable[str]) -> str | None:
+    """From the labels of an optimizer's variables, which also quote those of the `weights`."""
+    quoted = {part for label in weights for part in label.split("/")}
+    keras, tf1 = set(), set()
+    for label in labels:
+        *scopes, leaf = label.split("/")
+        keras |= {from_name(scope) for scope in scopes if scope not in quoted}
+        if scopes and (match := TF1_SLOT.fullmatch(leaf)):
+            tf1.add(of_tf1_slot(match["kind"]))
+    found = tf1 - {None} or keras - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def of_tf1_slot(word: str) -> str | None:
+    if word == "ExponentialMovingAverage":
+        return None
+    return families.kind("tf1", ["AdamWeightDecay" if word.startswith("adam_") else word])
+
+
+def family(kind: str | None) -> families.Family | None:
+    return families.family_of(kind.partition(".")[2]) if kind else None
+
+
+def keeps_moments(kind: str | None) -> bool:
+    """Whether it is known to keep an m and a v for each weight, as Adam does."""
+    found = family(kind)
+    return found is not None and {"m", "v"} <= found.slots.keys()
+
+
+def may_keep_moments(kind: str | None) -> bool:
+    return kind is None or keeps_moments(kind)
