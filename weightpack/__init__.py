@@ -11,7 +11,7 @@ from weightpack._compare.verification import Verification
 from weightpack._core.errors import WeightpackError, WeightpackWarning
 
 if TYPE_CHECKING:
-    from weightpack._matching.report import Report, RestoreError
+    from weightpack._restore.report import Report, RestoreError
     from weightpack._runs.interrupts import deferred_interrupt
     from weightpack._runs.manager import CheckpointManager
     from weightpack._runs.steps import Checkpoint
@@ -44,8 +44,8 @@ __all__ = [
 _ON_DEMAND = {
     "Checkpoint": "_runs.steps",
     "CheckpointManager": "_runs.manager",
-    "Report": "_matching.report",
-    "RestoreError": "_matching.report",
+    "Report": "_restore.report",
+    "RestoreError": "_restore.report",
     "deferred_interrupt": "_runs.interrupts",
 }
 

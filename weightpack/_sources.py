@@ -93,7 +93,7 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
             f"Expected a mapping from names to arrays, found {type(tensors).__name__}. "
             "For a model, pass weightpack.tf.capture(model) or weightpack.torch.capture(model)."
         )
-    leaves = list(names._leaves(tensors))
+    leaves = list(names._leaves(state_dicts.with_packed_extras(tensors)))
     contents = Contents({name: as_tensor(value, f"Tensor {name!r}") for name, value, _ in leaves})
     known: dict[str, Layout | None] = {}
     judged: dict[str, Layout] = {}

@@ -7,7 +7,7 @@ import numpy as np
 
 from weightpack._core import dtypes
 from weightpack._core.dtypes import STRING, Array
-from weightpack._core.errors import UnsupportedError
+from weightpack._core.errors import UnsupportedError, import_extra
 from weightpack._core.tensor import InMemory, string_array
 
 
@@ -52,6 +52,15 @@ def _from_torch(tensor: Any, torch: Any) -> Array:
         return np.asarray(tensor.numpy())
     bits = tensor.view(torch.int16 if dtype.itemsize == 2 else torch.uint8)
     return np.asarray(bits.numpy()).view(dtype.on_disk)
+
+
+def to_torch(array: Array) -> Any:
+    """The same memory, as PyTorch's."""
+    torch, dtype = import_extra("torch", "torch"), dtypes.from_numpy(array.dtype)
+    if dtype is None or not dtype.from_ml_dtypes:
+        return torch.from_numpy(array)
+    bits = array.view(np.int16 if dtype.itemsize == 2 else np.uint8)
+    return torch.from_numpy(bits).view(getattr(torch, dtype.name))
 
 
 def _as_bytes(item: object, where: str) -> bytes:

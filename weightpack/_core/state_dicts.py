@@ -1,14 +1,28 @@
 """Recognises what a PyTorch module's `state_dict()` returns, without importing PyTorch."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+from weightpack._core import trees
 from weightpack._core.contents import Layout
 
 
 def is_state_dict(value: Any) -> bool:
     """It has the path of each module in `_metadata`. A dict that is built from it does not."""
     return isinstance(value, dict) and isinstance(getattr(value, "_metadata", None), Mapping)
+
+
+def with_packed_extras(state: Any) -> Any:
+    """A module's extra state may be any plain values, which must come back as they were."""
+    keys = (
+        [key for key in state if str(key).endswith("_extra_state")] if is_state_dict(state) else []
+    )
+    packed = copy.copy(state) if keys else state
+    for key in keys:
+        if not hasattr(state[key], "shape"):
+            packed[key] = trees.pack(state[key], repr(key)).array
+    return packed
 
 
 def layout_of(state: Any) -> Layout:

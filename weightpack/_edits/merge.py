@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from weightpack._compare.difference import same_bits
 from weightpack._core import layouts
-from weightpack._core.contents import Contents
+from weightpack._core.contents import WEIGHT, Contents
 from weightpack._core.errors import UsageError, warn
 
 
@@ -21,7 +21,11 @@ def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Conte
                 )
             merged.tensors.setdefault(name, tensor)
             holders.setdefault(name, part.origin)
-        merged.notes = layouts.stated_notes(part) | merged.notes
+        # A header's word stands. But its slots may only now meet their weights, and be known.
+        scalars = (
+            name for name, tensor in part.tensors.items() if part.has_header and not tensor.shape
+        )
+        merged.notes = dict.fromkeys(scalars, WEIGHT) | layouts.stated_notes(part) | merged.notes
         merged.hyperparameters = part.hyperparameters | merged.hyperparameters
         merged.audits += part.audits
         for key, value in part.metadata.items():

@@ -209,7 +209,7 @@ def _step(contents: Contents, name: str) -> int | None:
         return int(match[1])
     counters = [n for n, note in contents.notes.items() if note.quantity == "global_step"]
     try:
-        return int(contents.tensors[counters[0]].read()) if len(counters) == 1 else None
+        return int(contents.tensors[counters[0]].read().item()) if len(counters) == 1 else None
     except (ValueError, TypeError, OverflowError):  # damage is for a read or `verify` to report
         return None
 

@@ -20,6 +20,8 @@ class Family(NamedTuple):
     slots: Mapping[str, Slot] = {}
     tf1_orders: tuple[str, ...] = ()
     """TF1 numbers its slots, as in `RMSProp_1`. Their meaning depends on how many there are."""
+    counts_steps: bool = True
+    """Whether an update depends on how many came before it."""
 
     def slot_called(self, word: str, all_words: Collection[str] = ()) -> str | None:
         """The family's own name for a slot. `all_words` are those of the same optimizer."""
@@ -27,7 +29,9 @@ class Family(NamedTuple):
         if stem[:1].isupper() and family_of(stem) is self and number in ("", "1", "2"):
             count = sum(other.partition("_")[0] == stem for other in all_words)
             orders = (order.split() for order in self.tf1_orders)
-            return next((o[int(number or 0)] for o in orders if int(number or 0) < len(o) == count), None)
+            return next(
+                (o[int(number or 0)] for o in orders if int(number or 0) < len(o) == count), None
+            )
         return next((name for name, slot in self.slots.items() if word in slot.words.split()), None)
 
 
@@ -47,6 +51,7 @@ FAMILIES = (
         "SGD Momentum GradientDescent",
         {"momentum": Slot("momentum momentums m momentum_buffer trace", rate_signs={"keras": -1})},
         ("momentum",),
+        counts_steps=False,
     ),
     Family(
         "RMSprop",
@@ -60,20 +65,25 @@ FAMILIES = (
             ),
         },
         ("mean_square momentum", "mean_square mean momentum"),
+        counts_steps=False,
     ),
     Family(
         "Adagrad",
         "Adagrad",
         {"sum": Slot("accumulator accumulators sum sum_of_squares", is_square=True)},
         ("sum",),
+        counts_steps=False,
     ),
     Family(
         "Adadelta",
         "Adadelta",
         {
-            "gradients": Slot("accum accum_grad accumulated_grad accumulated_grads square_avg", True),
+            "gradients": Slot(
+                "accum accum_grad accumulated_grad accumulated_grads square_avg", True
+            ),
             "updates": Slot(
-                "accum_update accum_var accumulated_delta_var accumulated_delta_vars acc_delta", True
+                "accum_update accum_var accumulated_delta_var accumulated_delta_vars acc_delta",
+                True,
             ),
         },
         ("gradients updates",),
@@ -116,3 +126,7 @@ def kind(framework: str, classes: Iterable[str]) -> str:
     """
     classes = list(classes)
     return f"{framework}.{next(filter(family_of, classes), classes[0])}"
+
+
+def family_of_kind(kind: str | None) -> Family | None:
+    return family_of(kind.partition(".")[2]) if kind else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from weightpack._core.dtypes import Shape
+from weightpack._optimizers import families
 from weightpack._roles import kinds
 
 Key = TypeVar("Key")
@@ -91,7 +92,7 @@ def unnamed(leaves: Sequence[str], shapes: Sequence[Shape], kind: str | None) ->
     matches = [match for leaf in leaves if (match := NUMBERED.fullmatch(leaf))]
     if not matches or len(matches) != len(leaves):
         return list(blocked(shapes)) if kinds.may_keep_moments(kind) else []
-    family = kinds.family(kind)
+    family = families.family_of_kind(kind)
     layout = [
         (_LATER_WORDS.get((family.name if family else "", m["word"]), m["word"]), int(m["number"]))
         for m in matches

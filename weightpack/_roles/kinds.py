@@ -46,13 +46,9 @@ def of_tf1_slot(word: str) -> str | None:
     return families.kind("tf1", ["AdamWeightDecay" if word.startswith("adam_") else word])
 
 
-def family(kind: str | None) -> families.Family | None:
-    return families.family_of(kind.partition(".")[2]) if kind else None
-
-
 def keeps_moments(kind: str | None) -> bool:
     """Whether it is known to keep an m and a v for each weight, as Adam does."""
-    found = family(kind)
+    found = families.family_of_kind(kind)
     return found is not None and {"m", "v"} <= found.slots.keys()
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from weightpack._core import limits
+from weightpack._core.addresses import Address
 from weightpack._core.contents import STATE, Note
 from weightpack._core.dtypes import Shape
 from weightpack._roles import kinds
@@ -49,12 +50,15 @@ class Node:
     shape: Shape = ()
     is_variable: bool = True
     """False for a tensor that its parent saves in a way of its own, such as a table's keys."""
+    is_live_optimizer: bool = False
+    """A stored one shows only in what it holds."""
 
     @property
     def is_optimizer(self) -> bool:
         has = self.children.keys()
         return bool(
-            self.slots
+            self.is_live_optimizer
+            or self.slots
             or ("_variables" in has and has & {"_iterations", "iterations"})
             or ({"iter", "decay"} <= has <= {"iter", "decay", "learning_rate", "momentum"})
         )
@@ -127,7 +131,7 @@ class Graph:
 
     def _plain_note(self, node: Node) -> Note:
         path = self.paths[node]
-        note = Note(label=node.label, address=address(path))
+        note = Note(label=node.label, address=str(Address("object", path)))
         # What a Keras layer holds is its weight, whatever it is called.
         is_loose = node.is_variable and (not self._is_layer or path == ("save_counter",))
         if is_loose and len(path) == 1 and path[0] in _COUNTERS and node.shape in ((), (1,)):
@@ -248,15 +252,6 @@ def _precedence(edge: tuple[str, Node]) -> tuple[bool, bool, str]:
     """Of two names for one object, the first makes its address."""
     name, _ = edge
     return name != "variables", name.startswith("_"), name
-
-
-def address(path: Path) -> str:
-    return "object:" + "/".join(part.replace("%", "%25").replace("/", "%2F") for part in path)
-
-
-def path_of(text: str) -> Path:
-    """The reverse of `address`, for the part after its colon."""
-    return tuple(part.replace("%2F", "/").replace("%25", "%") for part in text.split("/"))
 
 
 def _items(node: Node | None) -> dict[int, Node]:

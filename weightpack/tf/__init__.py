@@ -1,19 +1,21 @@
 """Capture the state of a live TensorFlow or Keras model, and restore it."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from weightpack._archive import Archive
-from weightpack._core.errors import UsageError, import_extra
+from weightpack._core.contents import Layout
+from weightpack._core.dtypes import Array
+from weightpack._core.errors import import_extra, some, warn
 from weightpack._edits.renaming import Rename
-from weightpack._matching import by_name
-from weightpack._matching.plan import Plan
-from weightpack._matching.report import Report
-from weightpack._sources import Source, opened
+from weightpack._restore import pipeline
+from weightpack._restore.report import Report
+from weightpack._restore.target import Target
+from weightpack._sources import Source
 from weightpack._storage import StorageOptions
+from weightpack._tracked.describing import describe
 
-import_extra("tensorflow", "tf")
-
-from weightpack.tf import _keras1, _optimizers, _pairing, _planning, _target  # noqa: E402
+_tf1 = import_extra("tensorflow", "tf").compat.v1
 
 __all__ = ["capture", "restore"]
 
@@ -24,7 +26,7 @@ def capture(target: Any, optimizer: Any = None, *, session: Any = None) -> Archi
     The target is a `tf.compat.v1.Session`, a Keras model, a `tf.Module`, a `tf.train.Checkpoint`,
     or a list or dict of variables. Graph-mode variables need `session`, or a default one.
     """
-    return Archive(_target.describe(target, optimizer, session).snapshot())
+    return Archive(_describe(target, optimizer, session).snapshot())
 
 
 def restore(
@@ -37,6 +39,8 @@ def restore(
     strict: bool = True,
     reshape: bool = False,
     reset_optimizer: bool = False,
+    layout: Layout | None = None,
+    transforms: Mapping[str, Callable[[Array], Array]] | None = None,
     match: Literal["auto", "name"] = "auto",
     storage_options: StorageOptions = None,
 ) -> Report:
@@ -50,30 +54,23 @@ def restore(
     reset_optimizer: set slots and step as at the start of training, whatever the source holds.
     match: "auto" goes by structure where both sides have one, and "name" never does.
     """
-    if match not in ("auto", "name"):
-        raise UsageError(f'Expected "auto" or "name" as `match`, found {match!r}.')
-    with opened(source, storage_options) as contents:
-        if contents.layout == "torch":
-            raise UsageError(
-                f"{contents.origin} has PyTorch's layout, so square kernels would load transposed. "
-                "Lay it out for TensorFlow first, with transpose rules (weightpack.edit)."
-            )
-        contents, chosen = by_name.renamed(_keras1.fuse_gates(contents), rename)
-        live = _target.describe(target, optimizer, session)
-        pairs = _pairing.pair(contents, live, chosen, match == "auto", strict)
-        if _planning.build_optimizers(contents, live, pairs):
-            live = _target.describe(target, optimizer, session)
-        plan = Plan(contents, live.contents, strict, reshape)
-        _planning.fill(plan, live, pairs, reset_optimizer)
-        report = plan.settle()
-        for name, read in plan.values():
-            live.variables[name].assign(read())
-    for name in report.reset:
-        live.reset(name)
-    for name in (*report.missing, *report.mismatched):
-        live.variables[name].initialize_if_unset()
-    for each in live.optimizers.values():
-        _optimizers.resync(each)
-    if any(contents.note(name).role == "weight" for name in report.unused):
-        live.warn_of_unbuilt_layers()
-    return report
+    options = pipeline.Options(
+        rename=rename,
+        strict=strict,
+        reshape=reshape,
+        reset_optimizer=reset_optimizer,
+        layout=layout,
+        transforms=transforms,
+        match=match,
+        storage_options=storage_options,
+    )
+    return pipeline.restore(source, _describe(target, optimizer, session), options)
+
+
+def _describe(target: Any, optimizer: Any, session: Any) -> Target:
+    if not isinstance(target, _tf1.Session | _tf1.InteractiveSession):
+        return describe(target, optimizer, session)
+    saveables = target.graph.get_collection("saveable_objects")
+    if others := [getattr(saveable, "name", saveable) for saveable in saveables]:
+        warn(f"The graph holds state that is no variable, which is left out: {some(others)}.")
+    return describe(target.graph.get_collection("variables"), optimizer, target, is_whole=True)

@@ -1,168 +1,252 @@
-"""Describes a live module and its optimizer as we would an archive."""
+"""Describes a live module and its optimizer, and assigns to them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from weightpack._core import dtypes
-from weightpack._core.arrays import as_tensor
+from weightpack._core import dtypes, trees
+from weightpack._core.arrays import as_tensor, to_torch
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Array
-from weightpack._core.errors import UnsupportedError, UsageError, some, warn
-from weightpack._core.tensor import Computed, InMemory
+from weightpack._core.errors import UnsupportedError, UsageError, warn
+from weightpack._core.tensor import Computed, InMemory, Tensor
+from weightpack._optimizers.families import ADAM
+from weightpack._optimizers.state import group_name
+from weightpack._restore.target import Changes, Need, Optimizer, Target
+from weightpack.torch import _layers, _optimizers
 
-_ADAM_KINDS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
-_ADAM_KEYS = {kind: key for key, kind in _ADAM_KINDS.items()}
+_ADAM_WORDS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
+_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+
+
+def _no_storage(name: str) -> UsageError:
+    return UsageError(f"{name!r} has no storage yet. Call the module once, or use to_empty.")
 
 
 class _Value(Computed):
-    __slots__ = ("tensor",)
+    __slots__ = ("name", "tensor")
 
     def __init__(self, tensor: Any, name: str) -> None:
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise UsageError(f"{name!r} has no storage yet. Call the module once, or use to_empty.")
+        if tensor.is_meta:
+            raise _no_storage(name)
+        if hasattr(tensor, "device_mesh") or hasattr(tensor, "local_shards"):
+            raise UnsupportedError(
+                f"{name!r} is sharded over processes. Restore into the module before you shard it, "
+                "and to save it, pass its full state dict to weightpack.save."
+            )
         dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is None or tensor.layout != torch.strided or tensor.is_quantized:
             raise UnsupportedError(f"{name!r} is sparse, quantized or of dtype {tensor.dtype}.")
-        super().__init__(dtype, tuple(tensor.shape))
-        self.tensor = tensor
+        super().__init__(dtype, () if is_lazy(tensor) else tuple(tensor.shape))
+        self.name, self.tensor = name, tensor
 
     def compute(self) -> Array:
+        if is_lazy(self.tensor):
+            raise _no_storage(self.name)
         return as_tensor(self.tensor.detach().to("cpu", copy=True), "a tensor").array
 
 
-class Live:
-    def __init__(self, module: Any, optimizer: Any) -> None:
-        if not isinstance(module, torch.nn.Module):
-            raise UsageError(f"Expected a torch.nn.Module, found {type(module).__name__}.")
-        if not (optimizer is None or _is_optimizer(optimizer)):
-            raise UsageError(f"Expected a torch optimizer, found {type(optimizer).__name__}.")
-        self.module, self.optimizer = module, optimizer
-        self.kind = type(optimizer).__name__
-        self.is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
-        state = module.state_dict(keep_vars=True)
-        self.weights = {name: value for name, value in state.items() if torch.is_tensor(value)}
-        if others := state.keys() - self.weights.keys():
-            warn(f"The module holds state that is no tensor, which is left out: {some(others)}.")
-        tensors: Any = {name: _Value(value, name) for name, value in self.weights.items()}
-        self.contents = Contents(tensors, origin="the module", layout="torch")
-        self.first_names = {id(value): name for name, value in reversed(self.weights.items())}
-        self.trained: dict[str, dict[str, Any]] = {}
-        """The settings of each parameter that the optimizer trains."""
-        if optimizer is not None:
-            self._add_optimizer()
+@dataclass
+class _Trainer:
+    optimizer: Any
+    prefix: str
+    """Of the names of its tensors."""
+    trained: dict[str, tuple[Any, dict[str, Any]]]
+    """Each parameter and its group, by name."""
+    words: Mapping[str, str]
+    """What we call a key of its state, where that differs."""
+    keys: dict[str, str] = field(default_factory=dict)
+    """The key in a parameter's state that each of its tensors has."""
 
-    def _add_optimizer(self) -> None:
-        outside = 0
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                if id(parameter) not in self.first_names:
-                    outside += 1
-                elif parameter.requires_grad or self.optimizer.state.get(parameter):
-                    self.trained[self.first_names[id(parameter)]] = group
-        if not self.trained:
+
+@dataclass(kw_only=True)
+class Live(Target):
+    module: Any
+    state: dict[str, Any]
+    trainers: dict[str, _Trainer] = field(default_factory=dict)
+    packed: set[str] = field(default_factory=set)
+    """Values that are no tensors."""
+
+    def add(self, name: str, value: Any) -> None:
+        try:
+            is_tensor = torch.is_tensor(value)
+            self.contents.tensors[name] = (
+                _Value(value, name) if is_tensor else trees.pack(value, repr(name))
+            )
+        except UnsupportedError as error:
+            if is_tensor:
+                raise
+            return warn(f"Some state is left out: {error}")
+        if not is_tensor:
+            self.packed.add(name)
+        if not is_tensor or name.endswith("_extra_state"):
+            self.flexible.add(name)
+
+    def add_optimizer(self, optimizer: Any, prefix: str, name: str) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UsageError(f"Expected a torch optimizer, found {type(optimizer).__name__}.")
+        names = {id(value): name for name, value in reversed(self.state.items())}
+        everything = list(_optimizers.parameters(optimizer))
+        trained = {
+            names[id(parameter)]: (parameter, group)
+            for parameter, group in everything
+            if id(parameter) in names
+            and (parameter.requires_grad or optimizer.state.get(parameter))
+        }
+        if not trained:
             raise UsageError("The optimizer trains none of the module's parameters. Pass its own.")
-        if outside:
+        if outside := sum(id(parameter) not in names for parameter, _ in everything):
             warn(
                 f"The optimizer also trains {outside} parameters outside the module, whose state "
                 "is left out. To include them, put all the parts in one torch.nn.ModuleDict."
             )
-        self.contents.hyperparameters[self.kind] = _hyperparameters(self.optimizer.param_groups[0])
+        described = Optimizer("torch", [base.__name__ for base in type(optimizer).__mro__])
+        is_adam = described.family is ADAM
+        self.trainers[name] = _Trainer(optimizer, prefix, trained, _ADAM_WORDS if is_adam else {})
+        self.optimizers[name], self.unprepared[name] = described, [list(trained)]
+        self.given.add(name)
+        for index, group in enumerate(optimizer.param_groups):
+            self.contents.hyperparameters[group_name(name, index)] = _optimizers.hyperparameters(
+                group
+            )
 
-    def snapshot(self) -> Contents:
-        for name in self.trained:
-            self._add_state(name, self.optimizer.state.get(self.weights[name]) or self._new(name))
-        values: Any = self.contents.tensors
-        tensors: Any = {name: InMemory(v.dtype, v.compute()) for name, v in values.items()}
-        notes = self.contents.notes
-        counters = [name for name, note in notes.items() if note.quantity == "step"]
-        steps = {int(tensors[name].array) for name in counters}
-        if self.is_adam and len(steps) == 1:  # as one counter, which every framework can use
-            for name in counters:
-                del tensors[name], notes[name]
-            tensors["optimizer/step"] = as_tensor(np.int64(*steps), "the step")
-            notes["optimizer/step"] = Note("state", optimizer=self.kind, quantity="step")
-        step = steps.pop() if len(steps) == 1 else None
-        return replace(self.contents, tensors=tensors, origin="the capture", step=step)
-
-    def expect_state_of(self, source: Contents, origins: dict[str, str]) -> None:
-        """PyTorch makes state at the first step. We know Adam's, and else go by the source."""
-        saved: dict[str | None, dict[str, Any]] = {}
-        for name, note in source.notes.items() if not self.is_adam else ():
-            if note.optimizer == self.kind:
-                tensor = source.tensors[name]
-                zeros = torch.zeros((), dtype=getattr(torch, tensor.dtype.name))
-                saved.setdefault(note.variable, {})[note.slot or note.quantity or ""] = (
-                    zeros.expand(tensor.shape)
-                )
-        for name in self.trained:
-            self._add_state(name, saved.get(origins.get(name, "")) or self._new(name))
-
-    @property
-    def is_stateless(self) -> bool:
-        return self.kind == "SGD" and not any(group["momentum"] for group in self.trained.values())
-
-    def assign(self, values: Iterable[tuple[str, Callable[[], Array]]]) -> None:
-        states: dict[str, dict[str, Any]] = {name: {} for name in self.trained}
-        for name, read in values:
-            note, value = self.contents.note(name), _to_torch(read())
-            if note.variable is None:
-                with torch.no_grad():
-                    self.weights[name].copy_(value)
-                continue
-            key, group = note.slot or note.quantity or "", self.trained[note.variable]
-            if note.slot or group.get("capturable") or group.get("fused"):
-                value = value.to(self.weights[note.variable].device)
-            states[note.variable][_ADAM_KEYS.get(key, key) if self.is_adam else key] = value
-        for name, state in states.items():
-            self.optimizer.state.pop(self.weights[name], None)
-            if state and state.keys() >= self._new(name).keys():  # or else it starts afresh
-                self.optimizer.state[self.weights[name]] = state
-
-    def _new(self, name: str) -> dict[str, Any]:
-        """Adam's state before its first step. It takes no memory."""
-        if not self.is_adam:
-            return {}
-        weight, keys = self.weights[name], list(_ADAM_KINDS)
-        zeros = torch.zeros((), dtype=weight.dtype).expand(weight.shape)
-        keys = keys if self.trained[name].get("amsgrad") else keys[:2]
-        return {"step": torch.zeros((), dtype=torch.float32), **dict.fromkeys(keys, zeros)}
-
-    def _add_state(self, weight: str, state: dict[str, Any]) -> None:
+    def _add_state(self, owner: str, weight: str, state: Mapping[str, Any]) -> None:
+        trainer = self.trainers[owner]
         for key, value in state.items():
+            word = trainer.words.get(key, key)
+            name = f"{trainer.prefix}/{word}/{weight}"
             if value is None:
                 continue
-            if not torch.is_tensor(value):
-                raise UnsupportedError(
-                    f"{self.kind} keeps a {type(value).__name__} as {key!r}, and we store only "
-                    "tensors. Capture the module without its optimizer."
+            self.add(name, value)
+            if name in self.contents.tensors:
+                shape = self.contents.tensors[weight].shape
+                is_slot = key != "step" and torch.is_tensor(value) and value.shape == shape
+                note = (
+                    Note("slot", weight, word) if is_slot else Note("state", weight, quantity=word)
                 )
-            kind = _ADAM_KINDS.get(key, key) if self.is_adam else key
-            name = f"optimizer/{kind}/{weight}"
-            self.contents.tensors[name] = _Value(value, name)
-            if key != "step" and value.shape == self.weights[weight].shape:
-                self.contents.notes[name] = Note("slot", weight, kind, self.kind)
+                self.contents.notes[name] = note._replace(
+                    optimizer=owner, kind=self.optimizers[owner].kind
+                )
+                trainer.keys[name] = key
+
+    def snapshot(self) -> Contents:
+        for owner, trainer in self.trainers.items():
+            states = trainer.optimizer.state
+            if trainer.words and not all(states.get(p) for p, _ in trainer.trained.values()):
+                states = _optimizers.blank_states(trainer.optimizer) | {
+                    p: s for p, s in states.items() if s
+                }
+            for weight, (parameter, _) in trainer.trained.items():
+                self._add_state(owner, weight, states.get(parameter, {}))
+            self._add_counter(owner)
+        return super().snapshot()
+
+    def _add_counter(self, owner: str) -> None:
+        """One for all the parameters where they agree, since every framework can use that."""
+        trainer, live = self.trainers[owner], self.contents
+        counters = [n for n, key in trainer.keys.items() if key == "step" and n not in self.packed]
+        steps = {int(live.tensors[name].read()) for name in counters} if trainer.keys else {0}
+        if len(steps) == 1 and (trainer.words or not trainer.keys):
+            for name in counters:
+                del live.tensors[name], live.notes[name]
+            name, kind = f"{trainer.prefix}/step", self.optimizers[owner].kind
+            live.tensors[name] = InMemory(dtypes.BY_NAME["int64"], np.array(min(steps), np.int64))
+            live.notes[name] = Note("state", optimizer=owner, quantity="step", kind=kind)
+
+    def prepared(self, needs: Mapping[str, Need]) -> Live:
+        """PyTorch makes state as it goes, so a source may know more than a first step shows."""
+        live = replace(self, contents=replace(self.contents, tensors=dict(self.contents.tensors)))
+        for owner, need in needs.items():
+            trainer = self.trainers[owner]
+            blanks, keys = (
+                _optimizers.blank_states(trainer.optimizer),
+                {w: k for k, w in trainer.words.items()},
+            )
+            for weight, (parameter, _) in trainer.trained.items():
+                saved = need.saved.get(weight, {})
+                further = {
+                    keys.get(w, w): _blank_like(*each, parameter) for w, each in saved.items()
+                }
+                state = further | blanks.get(parameter, {})
+                if state and trainer.words:  # its counter may be in the source as one for all
+                    state.setdefault("step", torch.zeros(()))
+                live._add_state(owner, weight, state)
+        return live
+
+    def assign(self, changes: Changes) -> None:
+        states: dict[tuple[str, str], dict[str, Any]] = {}
+        loaded = self.module.state_dict()
+        for name, tensor in changes.values.items():
+            note, array = self.contents.note(name), tensor.read()
+            value = trees.unpack(array, name) if name in self.packed else to_torch(array)
+            if note.optimizer is not None:
+                state = states.setdefault((note.optimizer, note.variable or ""), {})
+                state[self.trainers[note.optimizer].keys[name]] = value
+            elif name in self.flexible:
+                loaded[name] = value
             else:
-                self.contents.notes[name] = Note("state", weight, None, self.kind, kind)
+                loaded[name].copy_(value)
+        # Most values are in place by now. This lets hooks and caches hear of them.
+        self.module.load_state_dict(loaded, strict=False)
+        for note in map(self.contents.note, changes.resets):
+            states.pop((note.optimizer or "", note.variable or ""), None)
+        for owner, trainer in self.trainers.items():
+            firsts = _optimizers.first_states(trainer.optimizer)
+            for weight, (parameter, group) in trainer.trained.items():
+                trainer.optimizer.state.pop(parameter, None)
+                if state := states.get((owner, weight)) or firsts.get(parameter, {}):
+                    trainer.optimizer.state[parameter] = _on_device(state, parameter, group)
 
 
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, torch.optim.Optimizer)
+def _blank_like(tensor: Tensor, note: Note, parameter: Any) -> Any:
+    if note.role == "state" and tensor.dtype.name == "uint8" and len(tensor.shape) == 1:
+        return []  # packed values
+    shape = parameter.shape if note.role == "slot" else tensor.shape
+    return torch.zeros((), dtype=getattr(torch, tensor.dtype.name)).expand(shape)
 
 
-def _hyperparameters(group: dict[str, Any]) -> dict[str, float]:
-    first, second = group.get("betas", (None, None))
-    found = {"learning_rate": group.get("lr"), "beta_1": first, "beta_2": second}
-    found |= {"epsilon": group.get("eps")} | {k: group.get(k) for k in ("weight_decay", "amsgrad")}
-    return {key: float(v) for key, v in found.items() if isinstance(v, int | float | torch.Tensor)}
+def _on_device(state: dict[str, Any], parameter: Any, group: dict[str, Any]) -> dict[str, Any]:
+    moves_counters = group.get("capturable") or group.get("fused")
+    return {
+        key: value.to(parameter.device)
+        if torch.is_tensor(value)
+        and (value.shape == parameter.shape or value.ndim or moves_counters)
+        else value
+        for key, value in state.items()
+    }
 
 
-def _to_torch(array: Array) -> Any:
-    dtype = dtypes.from_numpy(array.dtype)
-    if dtype is None or not dtype.from_ml_dtypes:
-        return torch.from_numpy(array)
-    bits = array.view(np.int16 if dtype.itemsize == 2 else np.uint8)
-    return torch.from_numpy(bits).view(getattr(torch, dtype.name))
+def describe(module: Any, optimizer: Any) -> Live:
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, found {type(module).__name__}.")
+    state = module.state_dict(keep_vars=True)
+    live = Live(
+        contents=Contents({}, origin="the module", layout="torch"), module=module, state=state
+    )
+    firsts: dict[Any, str] = {}
+    for name, value in state.items():
+        live.add(name, value)
+        if isinstance(module, _WRAPPERS):
+            live.spellings[name] = [name.removeprefix("module.")]
+        if is_lazy(value):  # it takes its shape from what it is given
+            live.flexible.add(name)
+            if optimizer is not None:
+                raise _no_storage(name)
+        elif name in live.flexible:
+            live.optional[name] = f"has nothing for {name!r}, which stays as it is."
+        elif name.endswith("num_batches_tracked"):  # which only PyTorch has
+            live.optional[name] = None
+        elif torch.is_tensor(value) and value.numel():
+            place = value.device, value.data_ptr(), value.shape, value.stride()
+            if firsts.setdefault(place, name) != name:
+                live.tied[name] = firsts[place]
+    live.layers = _layers.layers_of(module, live.contents.tensors)
+    if optimizer is not None:
+        live.add_optimizer(optimizer, "optimizer", type(optimizer).__name__)
+    return live

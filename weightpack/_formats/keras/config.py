@@ -1,14 +1,15 @@
 """What Keras stores as JSON beside the weights."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from weightpack._core import plain_json
 from weightpack._core.errors import WeightpackError, warn
 from weightpack._optimizers import families
-from weightpack._roles import kinds
-from weightpack._roles.optimizers import ACCUMULATION
+from weightpack._optimizers.state import ACCUMULATION
+from weightpack._roles import kinds, stores
 
 _HYPERPARAMETERS = (
     *("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad"),
@@ -81,3 +82,18 @@ def dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def adapted_attributes(
+    model: Any, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """What layers learned in `adapt` and keep only in the configuration, by their groups' paths."""
+    layers, counts = dig(model, "config", "layers"), Counter[str]()
+    for layer in layers if isinstance(layers, list) else ():
+        kind = stores.snake_case(str(dig(layer, "class_name")))
+        group = (*path, "layers", stores.numbered(kind, counts[kind]))
+        boundaries = dig(layer, "config", "num_bins") and dig(layer, "config", "bin_boundaries")
+        counts[kind] += bool(boundaries) or kind != "discretization"
+        if boundaries:
+            yield group, {"bin_boundaries": boundaries}
+        yield from adapted_attributes(layer, group)

@@ -111,7 +111,7 @@ def _add_one(
     scalars = next((index for index, shape in enumerate(shapes) if shape), len(shapes))
     starts = range(2 if settings.has_rate and scalars > 1 else 1, min(scalars, 4) + 1)
     readings = _readings(shapes, starts, weights) if kinds.may_keep_moments(settings.kind) else []
-    is_nadam = kinds.family(settings.kind) is families.family_of("Nadam")
+    is_nadam = families.family_of_kind(settings.kind) is families.family_of("Nadam")
     if is_nadam and not readings and shapes[-1:] == [()]:  # Keras 3 ends with the product of its u
         readings = _readings(shapes[:-1], starts, weights)
     start = readings[0][0] if readings else scalars

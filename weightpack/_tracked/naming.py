@@ -1,15 +1,12 @@
 """What a variable inside a model is called, by us and perhaps by a source."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from weightpack._matching.by_name import endings_of
+from weightpack._restore.source import UNNAMED, endings_of
 from weightpack._roles import stores
 from weightpack._roles.objects import Graph, Node
-from weightpack.tf._walk import is_layer
-
-_UNNAMED = re.compile(r"(^|/)[Vv]ariable(_\d+)?$")
+from weightpack._tracked.walk import is_layer
 
 
 class Called(NamedTuple):
@@ -20,7 +17,7 @@ class Called(NamedTuple):
 
 
 def meaningful(own_name: str) -> str | None:
-    return None if _UNNAMED.search(own_name) else own_name
+    return None if UNNAMED.search(own_name) else own_name
 
 
 def along_path(graph: Graph, objects: Mapping[Node, Any], node: Node, own_name: str) -> Called:

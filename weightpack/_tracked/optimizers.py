@@ -1,13 +1,13 @@
 """The four generations of optimizer, seen through one set of functions."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
-import tensorflow as tf
-
-from weightpack._roles.optimizers import ACCUMULATION
-from weightpack.tf._variables import inherits, is_eager, is_variable, unwrapped
+from weightpack._optimizers.state import ACCUMULATION
+from weightpack._restore.target import Optimizer
+from weightpack._tracked.variables import inherits, is_eager, is_variable, unwrapped
 
 _ATTRIBUTES = {
     "learning_rate": ("_learning_rate", "_lr", "learning_rate"),
@@ -16,6 +16,9 @@ _ATTRIBUTES = {
     "epsilon": ("epsilon", "_epsilon"),
     "weight_decay": ("weight_decay",),
     "amsgrad": ("amsgrad",),
+    "momentum": ("momentum", "_momentum"),
+    "nesterov": ("nesterov", "_use_nesterov"),
+    "rho": ("rho", "_rho", "_decay"),
 }
 
 
@@ -24,39 +27,62 @@ def is_optimizer(value: Any) -> bool:
     return _is_tf1(value) or inherits(value, *keras_bases)
 
 
-def is_adam(optimizer: Any) -> bool:
-    return "Adam" in type(_inner(optimizer)).__name__
+def described(optimizer: Any) -> Optimizer:
+    inner = _inner(optimizer)
+    classes = [base.__name__ for base in type(inner).__mro__]
+    return Optimizer("tf1" if _is_tf1(inner) else "keras", classes)
 
 
 def _is_tf1(optimizer: Any) -> bool:
-    return isinstance(optimizer, tf.compat.v1.train.Optimizer)
+    return inherits(optimizer, "Optimizer", package="tensorflow.python.training")
 
 
 def _inner(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def is_built(optimizer: Any) -> bool:
-    """Optimizers from before Keras 2.11 don't say, and always count as not built."""
-    return any(getattr(_inner(optimizer), flag, False) for flag in ("built", "_built"))
+def is_built(optimizer: Any, weights: list[Any]) -> bool:
+    """Optimizers from before Keras 2.11 don't say, and only their slots tell."""
+    says_so = any(getattr(_inner(optimizer), flag, False) for flag in ("built", "_built"))
+    return says_so or any(slots(optimizer, weights))
 
 
-def build(optimizer: Any, weights: list[Any]) -> bool:
-    """Create its slots, if it has none yet. Returns whether anything was done."""
+def build(optimizer: Any, weights: list[Any]) -> None:
     inner = _inner(optimizer)
-    if is_built(optimizer) or not weights:
-        return False
-    if not is_eager(weights[0]) or any(slots(optimizer, weights)):  # we add no op to a graph
-        return False
-    strategy = getattr(unwrapped(weights[0]), "distribute_strategy", None)
-    with strategy.scope() if strategy else nullcontext():
+    with _scope_of(weights[0]):
         if _is_tf1(inner):
             inner._create_slots(weights)
         elif inherits(inner, "OptimizerV2"):
             inner._create_all_weights(weights)
         else:
             (optimizer if inherits(optimizer, "BaseOptimizer") else inner).build(weights)
-    return True
+
+
+def twin(optimizer: Any, weights: list[Any]) -> Any:
+    """A new optimizer like this one, built. None if it can't be made from its configuration."""
+    with _scope_of(weights[0]):
+        if _is_tf1(optimizer):
+            made = copy.copy(optimizer)
+            made._slots, made._non_slot_dict = {}, {}
+        else:
+            try:
+                config = optimizer.get_config()
+                if isinstance(
+                    config.get("learning_rate"), dict
+                ):  # a schedule may be the user's own
+                    config["learning_rate"] = (
+                        getattr(optimizer, "_learning_rate", None) or optimizer.learning_rate
+                    )
+                made = type(optimizer).from_config(config)
+            except (TypeError, ValueError, KeyError, NotImplementedError):
+                return None
+    build(made, weights)
+    return made
+
+
+def _scope_of(weight: Any) -> Any:
+    strategy = getattr(unwrapped(weight), "distribute_strategy", None)
+    return strategy.scope() if strategy else nullcontext()
 
 
 def resync(optimizer: Any) -> None:
@@ -94,7 +120,8 @@ def powers(optimizer: Any) -> dict[str, Any]:
 
 def hyperparameters(optimizer: Any) -> dict[str, float]:
     inner, found = _inner(optimizer), {}
-    for key, attributes in _ATTRIBUTES.items():
+    declared = {key: (key,) for key in getattr(inner, "_hyper", ())}  # up to Keras 2.10
+    for key, attributes in (declared | _ATTRIBUTES).items():
         value: Any = next(
             (getattr(inner, name) for name in attributes if hasattr(inner, name)), None
         )
@@ -105,14 +132,3 @@ def hyperparameters(optimizer: Any) -> dict[str, float]:
     if hasattr(inner, ACCUMULATION):
         found[ACCUMULATION] = float(getattr(inner, ACCUMULATION) or 1)
     return found
-
-
-def initial_value(optimizer: Any, kind: str | None) -> float:
-    """What a slot or a counter holds before the first step."""
-    inner = _inner(optimizer)
-    if kind in ("accumulator", "accumulators", "accum"):
-        names = ("initial_accumulator_value", "_initial_accumulator_value")
-        return float(next((getattr(inner, name) for name in names if hasattr(inner, name)), 0))
-    if kind in ("beta1_power", "beta2_power"):
-        return hyperparameters(optimizer)[f"beta_{kind[4]}"]
-    return float(kind in ("u_product", "m_cache") or (kind == "rms" and _is_tf1(inner)))

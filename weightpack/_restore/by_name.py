@@ -1,51 +1,23 @@
 """Finds a variable's tensor by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 
-from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError, some, warn
-from weightpack._edits import renaming
-from weightpack._edits.renaming import Rename
+from weightpack._core.errors import UsageError, some
+from weightpack._restore.source import Source, endings_of
 from weightpack._roles.keras_slots import unique
 from weightpack.names import strip_suffix
 
 
-def renamed(source: Contents, rename: Rename | None) -> tuple[Contents, set[str]]:
-    """The source under its new names, and which of them the caller chose."""
-    if not rename:
-        return source, set()
-    if not isinstance(rename, Mapping):
-        wanted = {name: name for name in source.tensors}
-        wanted |= {name: renaming.called(rename, name) for name in source.named("weight")}
-        moves = renaming.with_followers(source, wanted)
-        return renaming.move(source, moves), set(moves.values())
-    prefixes = renaming.Prefixes(rename, source)
-
-    def new_name(name: str) -> str:
-        spellings = (name, source.note(name).label or name)
-        return next((new for old in spellings if (new := prefixes(old)) not in (old, "")), name)
-
-    moves = renaming.with_followers(source, {name: new_name(name) for name in source.tensors})
-    source = renaming.move(source, moves, keep_addresses=True)
-    for name, note in source.notes.items():
-        scheme, _, path = (note.address or "").partition(":")
-        if scheme == "object":
-            source.notes[name] = note._replace(address=f"object:{prefixes(path)}")
-    if prefixes.unused:
-        warn(f"{source.origin}: there is nothing to rename from {some(prefixes.unused)}.")
-    return source, set(moves.values())
-
-
-class Index:
+class _Index:
     """Looks up tensors by their names, with `:0` ignored, and then by their labels."""
 
-    def __init__(self, source: Contents, names: Iterable[str]) -> None:
+    def __init__(self, source: Source) -> None:
         self._origin = source.origin
         self._by_stem: dict[str, list[str]] = {}
         labelled = []
-        for name in names:
+        for name in source.contents.tensors:
             self._by_stem.setdefault(strip_suffix(name), []).append(name)
-            if label := source.note(name).label:
+            if label := source.label(name):
                 labelled.append((label, name))
         # Keras 3 starts a label with the name of the model, which nobody thinks of as part of it.
         endings = unique((end, name) for label, name in labelled for end in endings_of(label))
@@ -64,8 +36,9 @@ class Index:
         return self._by_label.get(label)
 
 
-def pair(index: Index, spellings: Mapping[str, list[str]]) -> dict[str, str]:
+def pair(source: Source, spellings: Mapping[str, list[str]]) -> dict[str, str]:
     """From each variable to its tensor. `spellings` has each variable's other names, best first."""
+    index = _Index(source)
     owners = unique((other, name) for name, others in spellings.items() for other in others)
     aliases = {
         name: [other for other in others if other in owners and other not in spellings]
@@ -83,10 +56,3 @@ def pair(index: Index, spellings: Mapping[str, list[str]]) -> dict[str, str]:
             sole = unique((found, name) for name, found in claims.items())
             pairs |= {name: found for found, name in sole.items() if found and found not in taken}
     return pairs
-
-
-def endings_of(path: str) -> Iterator[str]:
-    """Without one leading component, then two, while two or more are left."""
-    while path.count("/") > 1:
-        path = path.partition("/")[2]
-        yield path

@@ -1,0 +1,110 @@
+"""Every built-in optimizer resumes, resets, and takes no state from another family."""
+
+from functools import cache, partial
+
+import pytest
+from conformance_suite import (
+    CAPTURE,
+    DRIVERS,
+    Saved,
+    attempt,
+    cases,
+    check,
+    class_of,
+    differing,
+    uncovered,
+)
+
+STEPS = 3  # odd, so that whatever happens every second step is caught halfway
+WRAPPERS = {"LossScaleOptimizer", "MultiOptimizer"}
+
+
+def family(row):
+    name = class_of(row).removeprefix("legacy.")
+    return "Adam" if name in ("AdamW", "SparseAdam") else name
+
+
+def plain_rows(driver):
+    return [row for row in driver.optimizers if row == class_of(row) and row not in WRAPPERS]
+
+
+def trainee(driver, row, steps=0):
+    model = driver.trainee()
+    optimizer = driver.optimizer(row, model)
+    driver.train(model, optimizer, steps)
+    return model, optimizer
+
+
+@pytest.fixture(scope="module")
+def saved_training(tmp_path_factory):
+    @cache
+    def save(driver, row):
+        model, optimizer = trainee(driver, row, STEPS)
+        saved = Saved.of(driver, tmp_path_factory.mktemp("optimizer"), model, optimizer)
+        saved.expected = driver.train(model, optimizer, STEPS)
+        assert not differing(saved.expected, saved.expected), "The row gives NaN."
+        return saved
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def untouched():
+    """Targets that every restore so far has left as they were, and that so can serve again."""
+    return {}
+
+
+@pytest.mark.parametrize("driver", DRIVERS, ids=lambda driver: driver.name)
+def test_every_builtin_optimizer_has_a_row_or_a_reason(driver):
+    covered = set(map(class_of, driver.optimizers))
+    assert uncovered(driver.builtin_optimizers(), covered, driver.exempt_optimizers) == []
+
+
+@pytest.mark.parametrize("driver, row, route", cases(lambda driver: driver.optimizers))
+def test_an_optimizer_takes_the_same_next_steps(saved_training, driver, row, route):
+    check(
+        driver,
+        row,
+        route,
+        saved_training(driver, row),
+        fresh=partial(trainee, driver, row),
+        results=partial(driver.train, steps=STEPS),
+        all_is_kept=route == CAPTURE,
+    )
+
+
+@pytest.mark.parametrize(
+    "driver, row, route", cases(lambda driver: driver.optimizers, lambda *_: [CAPTURE])
+)
+def test_a_used_optimizer_that_is_reset_trains_as_a_new_one(saved_training, driver, row, route):
+    source = saved_training(driver, row).source(route)
+    model = driver.trainee()
+    driver.restore(source, model)
+    expected = driver.train(model, driver.optimizer(row, model), STEPS)
+    used = trainee(driver, row, STEPS)
+    driver.restore(source, *used, reset_optimizer=True)
+    assert differing(driver.train(*used, STEPS), expected) == set()
+
+
+@pytest.mark.parametrize(
+    "driver, row, route",
+    cases(plain_rows, lambda driver, row: (CAPTURE, *driver.files_that_name(row))),
+)
+def test_every_other_family_refuses_the_state(saved_training, untouched, driver, row, route):
+    source, faults = saved_training(driver, row).source(route), []
+    builtin = driver.builtin_optimizers()
+    others = [o for o in plain_rows(driver) if o in builtin and family(o) != family(row)]
+    ages = {"new": 0, "used": 1} if route == CAPTURE else {"new": 0}
+    for other in others:
+        for age, steps in ages.items():
+            target = untouched.pop((driver, other, age), None) or trainee(driver, other, steps)
+            before = driver.state(*target)
+            refusal, _ = attempt(partial(driver.restore, source, *target))
+            if refusal is None:
+                faults.append(f"a {age} {other} took it")
+            elif driver.state(*target) != before:
+                faults.append(f"a {age} {other} refused, but was changed")
+            else:
+                untouched[driver, other, age] = target
+    assert others
+    assert not faults, "; ".join(faults)

@@ -1,0 +1,30 @@
+"""A tensor's place in its model, and the text that a note stores for it. See `docs/format.md`."""
+
+from typing import NamedTuple
+
+from weightpack._core.contents import Note
+
+
+class Address(NamedTuple):
+    scheme: str = ""
+    path: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        escaped = (part.replace("%", "%25").replace("/", "%2F") for part in self.path)
+        return f"{self.scheme}:{'/'.join(escaped)}"
+
+    @property
+    def number(self) -> int:
+        """Of a place in a list, and -1 for any other."""
+        last = self.path[-1] if self.path else ""
+        return int(last) if last.isdecimal() and len(last) < 10 else -1
+
+
+def parse(text: str | None) -> Address:
+    scheme, _, path = (text or "").partition(":")
+    parts = filter(None, path.split("/"))
+    return Address(scheme, tuple(part.replace("%2F", "/").replace("%25", "%") for part in parts))
+
+
+def address_of(note: Note) -> Address:
+    return parse(note.address)

@@ -1,0 +1,26 @@
+"""How each framework lays out each kind of layer, and the way from any of them to any other."""
+
+from collections.abc import Mapping
+
+from weightpack._core.contents import Layout
+from weightpack._layouts import convolution, dense, norm, recurrent
+from weightpack._layouts.conversion import Conversion
+from weightpack._layouts.values import Value
+
+CONVERSIONS = (
+    *dense.CONVERSIONS,
+    *convolution.CONVERSIONS,
+    *norm.CONVERSIONS,
+    *recurrent.CONVERSIONS,
+)
+PART_WORDS = {
+    word for each in CONVERSIONS for words in each.words.values() for word in words.split()
+}
+
+
+def conversion_of(
+    kind: str | None, layout: Layout, by_word: Mapping[str, Value]
+) -> Conversion | None:
+    """The way in which these tensors hold a layer of that kind, if they do."""
+    candidates = (each for each in CONVERSIONS if each.kind == kind and layout in each.layouts)
+    return next((each for each in candidates if each.fits(each.parts(by_word))), None)

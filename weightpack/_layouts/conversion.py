@@ -1,0 +1,60 @@
+"""How one framework holds one kind of layer."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from weightpack._core.contents import Layout
+from weightpack._layouts.values import ABSENT, Value
+
+Settings = Mapping[str, float]
+
+KERNEL = "kernel weight weights w W"
+BIAS = "bias biases b"
+
+
+class Parts(dict[str, Value]):
+    def __missing__(self, part: str) -> Value:
+        return ABSENT
+
+
+Step = Callable[[Parts, Settings], Mapping[str, Value]]
+"""Gives the parts that it changes. The others pass as they are."""
+
+
+def unchanged(parts: Parts, settings: Settings) -> Mapping[str, Value]:
+    return {}
+
+
+class Conversion(NamedTuple):
+    """To and from the kind's neutral layout, which is that of Keras 3 unless its module says so."""
+
+    kind: str
+    layouts: tuple[Layout, ...]
+    words: Mapping[str, str]
+    """For each part, what it may be called."""
+    to_neutral: Step = unchanged
+    from_neutral: Step = unchanged
+    fits: Callable[[Parts], bool] = bool
+    """Tells it from the kind's other conversions for the same layout. The first to fit is used."""
+
+    def part_called(self, word: str) -> str | None:
+        return next((part for part, words in self.words.items() if word in words.split(" ")), None)
+
+    def parts(self, by_word: Mapping[str, Value]) -> Parts:
+        parts = Parts()
+        for word, value in by_word.items():
+            if (part := self.part_called(word)) is None:
+                continue
+            if part in parts:
+                rivals = f"{parts[part].sources[0]!r} or {value.sources[0]!r}"
+                value = value.refused(f"it could be {rivals}: say which with rename=")
+            parts[part] = value
+        return parts
+
+
+def convert(
+    parts: Parts, theirs: Conversion, ours: Conversion, saved: Settings, live: Settings
+) -> Parts:
+    """Where the source's settings are not known, the live layer's stand in."""
+    neutral = Parts({**parts, **theirs.to_neutral(parts, {**live, **saved})})
+    return Parts({**neutral, **ours.from_neutral(neutral, live)})

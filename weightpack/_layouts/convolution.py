@@ -1,0 +1,47 @@
+"""Convolutions. A neutral kernel is (*space, in / groups, out), or transposed (*space, out, in)."""
+
+import numpy as np
+
+from weightpack._layouts.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._layouts.values import Value
+
+_WORDS = {"kernel": f"{KERNEL} depthwise_kernel depthwise_weights", "bias": BIAS}
+
+
+def _kernel(parts: Parts, settings: Settings) -> Value:
+    return parts["kernel"].with_rank(int(settings["rank"]) + 2)
+
+
+def _from_tf(parts: Parts, settings: Settings) -> dict[str, Value]:
+    kernel = _kernel(parts, settings)
+    if kernel and 1 < settings["groups"] == settings["inputs"] and not kernel.problem:
+        kernel = kernel.reshaped((*kernel.shape[:-2], 1, -1))  # depthwise has (in, multiplier)
+    return {"kernel": kernel}
+
+
+def _to_tf(parts: Parts, settings: Settings) -> dict[str, Value]:
+    if not settings.get("depthwise"):
+        return {}
+    kernel = parts["kernel"]
+    kernel = kernel.expecting(kernel.shape[-2:-1] == (1,), "one input channel in each group")
+    return {"kernel": kernel.reshaped((*kernel.shape[:-2], int(settings["inputs"]), -1))}
+
+
+def _from_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
+    kernel, rank = parts["kernel"], int(settings["rank"]) + 2
+    if len(kernel.shape) == 2:  # a dense layer's, as a kernel of size 1
+        return {"kernel": kernel.transposed().with_rank(rank)}
+    kernel = kernel.expecting(len(kernel.shape) == rank, f"{rank} axes")
+    return {"kernel": kernel.moved(lambda array: np.moveaxis(array, (0, 1), (-1, -2)))}
+
+
+def _to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
+    return {"kernel": parts["kernel"].moved(lambda array: np.moveaxis(array, (-1, -2), (0, 1)))}
+
+
+CONVERSIONS = (
+    Conversion("convolution", ("tf", "flax"), _WORDS, _from_tf, _to_tf),
+    Conversion("convolution", ("torch",), _WORDS, _from_torch, _to_torch),
+    Conversion("transposed_convolution", ("tf",), _WORDS),
+    Conversion("transposed_convolution", ("torch",), _WORDS, _from_torch, _to_torch),
+)

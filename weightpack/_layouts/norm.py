@@ -1,0 +1,12 @@
+"""Norms, which differ between frameworks in their words alone."""
+
+from weightpack._layouts.conversion import Conversion
+
+_WORDS = {
+    "scale": "gamma weight scale g",
+    "bias": "beta bias offset b",
+    "mean": "moving_mean running_mean mean",
+    "variance": "moving_variance running_var var",
+}
+
+CONVERSIONS = (Conversion("norm", ("tf", "torch", "flax"), _WORDS),)

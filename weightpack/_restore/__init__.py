@@ -1,0 +1,1 @@
+"""The one restore: pair, convert, check all of it, and only then assign. It needs no framework."""

@@ -1,0 +1,173 @@
+"""Finds the optimizer in the source for a live one, and each of its tensors."""
+
+from collections.abc import Callable, Collection
+from functools import cached_property
+
+from weightpack._core.addresses import address_of
+from weightpack._core.contents import Note
+from weightpack._core.errors import UsageError, some
+from weightpack._optimizers.families import family_of
+from weightpack._optimizers.state import OptimizerState, word_of
+from weightpack._restore.plan import Plan
+from weightpack._restore.target import Need
+
+_IN_ANY_FAMILY = ("average", "accumulated_gradients", "gradient_accumulator", "extra")
+
+
+def needs(plan: Plan, saved: list[OptimizerState]) -> dict[str, Need]:
+    """For each optimizer that has no state yet, which weights it is to be built for."""
+    target, origins = plan.target, {name: v.sources[0] for name, v in plan.recipes.items()}
+    trained = {weight for state in saved for weight, _ in state.by_weight}
+    has_strangers = any(state.slots and state.name not in target.optimizers for state in saved)
+    found = {}
+    for name, (everything, *models) in target.unprepared.items():
+        namesake = next((state for state in saved if state.name == name and state.slots), None)
+        if name in target.given or len(target.optimizers) == 1:
+            weights = [*everything, *(w for w in origins if origins[w] in trained)]
+        elif namesake is None and not has_strangers:
+            continue
+        elif not (weights := (namesake and _trained_by(namesake, plan, everything, models)) or []):
+            raise UsageError(
+                f"{plan.source.origin} does not say which weights {name!r} trains. "
+                "Build that optimizer first: optimizer.build(model.trainable_variables)."
+            )
+        kept: dict[str, dict[str, str]] = {}
+        for state in (s for s in saved if s.kind == target.optimizers[name].kind):
+            for (weight, word), tensor in state.by_weight.items():
+                kept.setdefault(weight, {})[word or ""] = tensor
+        tensors, notes = plan.source.contents.tensors, plan.source.contents.note
+        found[name] = Need(
+            list(dict.fromkeys(weights)),
+            {
+                ours: {word: (tensors[n], notes(n)) for word, n in kept[theirs].items()}
+                for ours, theirs in origins.items()
+                if theirs in kept
+            },
+        )
+    return found
+
+
+def _trained_by(
+    saved: OptimizerState, plan: Plan, everything: list[str], models: list[list[str]]
+) -> list[str]:
+    trained = {saved.contents.note(slot).variable for slot in saved.slots}
+    if None not in trained:
+        in_order = dict.fromkeys((*everything, *plan.recipes))
+        return [w for w in in_order if w in plan.recipes and plan.recipes[w].sources[0] in trained]
+    shapes = {saved.contents.tensors[slot].shape for slot in saved.slots}
+    live = plan.target.contents.tensors
+    fitting = [weights for weights in models if {live[w].shape for w in weights} == shapes]
+    return fitting[0] if len(fitting) == 1 else []
+
+
+class Match:
+    """A saved optimizer beside a live one."""
+
+    def __init__(
+        self, saved: OptimizerState, ours: OptimizerState, classes: Collection[str]
+    ) -> None:
+        self.saved, self.ours, self._classes = saved, ours, classes
+        self.family = next(filter(None, map(family_of, classes)), ours.family)
+
+    @cached_property
+    def is_same_family(self) -> bool:
+        """By the name that the source gives, or else by its words for the slots."""
+        if self.saved.kind and (self.ours.kind or self._classes):
+            is_same_class = self.saved.kind.partition(".")[2] in self._classes
+            is_kin = self.family is not None and self.saved.family is self.family
+            return is_same_class or is_kin or self.saved.kind == self.ours.kind
+        return self._knows_their_words or self._words_are_guessed
+
+    @cached_property
+    def _knows_their_words(self) -> bool:
+        known = {*_IN_ANY_FAMILY, *(self.word(w, self.ours) for w in self.ours.words)}
+        known.update(self.family.slots if self.family else ())
+        return all(self.word(word, self.saved) in known for word in self.saved.words)
+
+    @cached_property
+    def _words_are_guessed(self) -> bool:
+        """In a `.weights.h5` file that names no optimizer, any two slots look like Adam's."""
+        schemes = (address_of(note).scheme for note in self.saved.contents.notes.values())
+        return self.saved.kind is None and "store" in schemes
+
+    def word(self, word: str | None, state: OptimizerState) -> str | None:
+        """The family's word for a kind of slot, in place of one framework's."""
+        return (word and self.family and self.family.slot_called(word, state.words)) or word
+
+    def tied(self, weight: str, note: Note) -> str | None:
+        """The tensor that the source ties to this weight of its own, of the note's kind."""
+        return self._by_weight.get((weight, self.word(word_of(note), self.ours)))
+
+    @cached_property
+    def _by_weight(self) -> dict[tuple[str, str | None], str]:
+        saved = self.saved.by_weight.items() if self._knows_their_words or self.saved.kind else ()
+        return {(weight, self.word(word, self.saved)): name for (weight, word), name in saved}
+
+    @cached_property
+    def by_position(self) -> dict[str, str]:
+        """For what the source does not tie to a weight, or does not say the kind of."""
+        saved, ours = self.saved, self.ours
+        theirs = {n: self.word(word_of(saved.contents.note(n)), saved) for n in saved.placed}
+        mine = {
+            n: self.word(word_of(ours.contents.note(n)), ours) for n in ours.placed or ours.slots
+        }
+        if self._words_are_guessed and not self._knows_their_words:
+            theirs = dict.fromkeys(theirs)
+
+        def run(keep: Callable[[str, str | None, OptimizerState], bool]) -> dict[str, str]:
+            left = [name for name, word in mine.items() if keep(name, word, ours)]
+            right = [name for name, word in theirs.items() if keep(name, word, saved)]
+            shapes = [
+                [s.contents.tensors[n].shape for n in ns]
+                for s, ns in ((ours, left), (saved, right))
+            ]
+            pairs = dict(zip(left, right, strict=True)) if shapes[0] == shapes[1] else {}
+            agree = all(
+                theirs[b] in (None, mine[a]) or theirs[b] not in words for a, b in pairs.items()
+            )
+            return pairs if agree else {}
+
+        words = set(mine.values())
+        whole = run(lambda *_: True) or run(
+            lambda name, _, state: bool(state.contents.tensors[name].shape)
+        )
+        # Within one kind of slot, the order is the same in any generation.
+        runs = (run(lambda _, word, __: word == each) for each in words - {None})  # noqa: B023
+        return whole or {name: found for pairs in runs for name, found in pairs.items()}
+
+
+def choose(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -> Match | None:
+    """The one that trained the same weights. Each further clue narrows down those that are left."""
+    target = plan.target
+    classes = target.optimizers[ours.name].classes if ours.name in target.optimizers else []
+    recipes = [plan.recipes[w] for w, _ in ours.by_weight if w in plan.recipes]
+    weights = {name for value in recipes or plan.recipes.values() for name in value.sources}
+
+    def trained_them(match: Match) -> bool:
+        return any(weight in weights for weight, _ in match.saved.by_weight)
+
+    def may_have(match: Match) -> bool:
+        """Some files don't say which weights a slot is of, and plain SGD has no slots at all."""
+        return trained_them(match) or len(match.saved.by_weight) < max(1, len(match.saved.slots))
+
+    clues: list[Callable[[Match], bool]] = [
+        lambda match: match.is_same_family,
+        lambda match: bool(match.saved.slots) == bool(ours.slots),
+        trained_them,
+        lambda match: bool(match.by_position),
+        # The name that we gave an optimizer says nothing of which in the source is meant.
+        lambda match: (
+            match.saved.name == ours.name and not (ours.name in target.given and target.structure)
+        ),
+    ]
+    fitting = list(filter(may_have, (Match(saved, ours, classes) for saved in candidates)))
+    for clue in clues:
+        fitting = list(filter(clue, fitting)) or fitting if len(fitting) > 1 else fitting
+    is_doubtful = len(fitting) > 1 and fitting[0].is_same_family
+    if is_doubtful and (ours.slots or len({m.saved.value("step") for m in fitting}) > 1):
+        raise UsageError(
+            f"{plan.source.origin} holds several optimizers for these weights: "
+            f"{some([match.saved.name for match in fitting])}. Leave out the slots of all but one, "
+            "with weightpack.edit(source, exclude=...)."
+        )
+    return fitting[0] if fitting else None

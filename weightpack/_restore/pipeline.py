@@ -1,0 +1,99 @@
+"""The steps of a restore, the same for every framework."""
+
+from dataclasses import dataclass
+
+from weightpack._core.addresses import address_of
+from weightpack._core.contents import Layout
+from weightpack._core.errors import UsageError, some
+from weightpack._edits.renaming import Rename
+from weightpack._layouts.layers import split_path
+from weightpack._optimizers.state import states
+from weightpack._restore import optimizer_pairing, pairing, training, weights, wholeness
+from weightpack._restore.plan import Plan
+from weightpack._restore.report import Report
+from weightpack._restore.source import Source
+from weightpack._restore.target import Changes, Target
+from weightpack._sources import Source as Given
+from weightpack._sources import opened
+from weightpack._storage import StorageOptions
+
+_CHOICES = {"layout": (None, *weights.FRAMEWORKS), "match": ("auto", "name")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of each `restore`."""
+
+    rename: Rename | None = None
+    strict: bool = True
+    reshape: bool = False
+    reset_optimizer: bool = False
+    layout: Layout | None = None
+    transforms: weights.Transforms | None = None
+    match: str = "auto"
+    storage_options: StorageOptions = None
+
+    def __post_init__(self) -> None:
+        for keyword, choices in _CHOICES.items():
+            if (found := getattr(self, keyword)) not in choices:
+                expected = " or ".join(f'"{choice}"' for choice in choices if choice)
+                raise UsageError(f"Expected {expected} as `{keyword}`, found {found!r:.60}.")
+
+
+def restore(given: Given, target: Target, options: Options) -> Report:
+    with opened(given, options.storage_options) as contents:
+        spellings = (
+            n for name in target.contents.tensors for n in (name, *target.spellings.get(name, ()))
+        )
+        scopes = (
+            {split_path(name)[0] or name for name in spellings}
+            if callable(options.rename)
+            else set()
+        )
+        source = Source(
+            contents,
+            options.rename,
+            options.layout,
+            lambda name: name in scopes or split_path(name)[0] in scopes,
+        )
+        plan = _planned(source, target, options)
+        report = plan.settle()
+        from_store = {
+            name
+            for name, value in plan.recipes.items()
+            if address_of(source.contents.note(value.sources[0])).scheme == "store"
+        }
+        resets = [name for name in report.reset if name not in plan.implied]
+        plan.target.assign(Changes(plan.values, resets, from_store))
+    return report
+
+
+def _planned(source: Source, target: Target, options: Options) -> Plan:
+    plan = Plan(source, target, options.strict, options.reshape)
+    paired = pairing.pair(source, target, use_structure=options.match != "name")
+    weights.plan_weights(plan, paired, options.transforms or {})
+    wholeness.check(plan)
+    plan.target = target.prepared(optimizer_pairing.needs(plan, states(source.contents)))
+    training.plan_training(plan, paired.pairs, options.reset_optimizer)
+    _name_causes(plan)
+    return plan
+
+
+def _name_causes(plan: Plan) -> None:
+    source, target = plan.source, plan.target
+    spare = [name for name in source.contents.named("weight") if name not in plan.used]
+    if spare and target.unbuilt_layers:
+        cause = f"The layers {some(target.unbuilt_layers)} get nothing: they are not built yet."
+        plan.warnings.append(cause)
+        plan.hints.append(cause)
+    if source.made_up.intersection(spare):
+        plan.hints.append(
+            "It calls its layers only by class and counter, as in `dense_1`, which says nothing of "
+            "which is which. Pair them with rename=."
+        )
+    layout = source.contents.layout
+    if spare and layout in weights.FRAMEWORKS and layout != target.contents.layout:
+        plan.hints.append(
+            f"It has {weights.FRAMEWORKS[layout]}'s layout, which is converted for each layer "
+            "whose name matches."
+        )

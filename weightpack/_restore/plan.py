@@ -1,0 +1,207 @@
+"""Collects what fits and what does not, and then either refuses or hands over the values."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+
+import numpy as np
+
+from weightpack._core import trees
+from weightpack._core.dtypes import Array, DType, Shape
+from weightpack._core.errors import some, warn
+from weightpack._core.tensor import Computed, InMemory, Tensor
+from weightpack._layouts.values import Value
+from weightpack._restore.report import Report, RestoreError
+from weightpack._restore.source import Source
+from weightpack._restore.target import Target
+
+_WIDENINGS = {("float16", "float32"), ("bfloat16", "float32"), ("int32", "int64")}
+_MOST_HINTED, _MOST_CANDIDATES = 100, 200
+
+
+class Planned(Computed):
+    """A variable's new value. It is made each time that it is read, so few are in memory."""
+
+    __slots__ = ("tensors", "value")
+
+    def __init__(
+        self, value: Value, tensors: dict[str, Tensor], dtype: DType, shape: Shape
+    ) -> None:
+        super().__init__(dtype, shape)
+        self.value, self.tensors = value, tensors
+
+    def announce(self) -> None:
+        for name in self.value.sources:
+            self.tensors[name].announce()
+
+    def compute(self) -> Array:
+        arrays = {name: self.tensors[name].read() for name in self.value.sources}
+        array = self.value.compute(arrays.__getitem__)
+        return np.asarray(array, self.dtype.numpy, order="C").reshape(self.shape)
+
+    def read(self) -> Array:
+        return np.require(self.compute(), requirements="W")
+
+
+class Plan:
+    def __init__(self, source: Source, target: Target, strict: bool, reshape: bool) -> None:
+        self.source, self.target = source, target
+        self.strict, self._reshape = strict, reshape
+        self.report = Report()
+        self.recipes: dict[str, Value] = {}
+        """How each variable that will be loaded is made."""
+        self.values: dict[str, Tensor] = {}
+        self.used: set[str] = set()
+        self.transformed: set[str] = set()
+        self.implied: set[str] = set()
+        """Variables that their layer sets by itself, as it loads the others."""
+        self.warnings: list[str] = []
+        self.hints: list[str] = []
+        """Causes to name, should it come to a refusal."""
+        self._objections: list[str] = []
+        self._in_layers = {name: layer for layer in target.layers for name in layer.parts.values()}
+
+    def load(self, name: str, value: Value, dtype: DType | None = None, remark: str = "") -> bool:
+        """Record that it is loaded, or why it can't be. `dtype` is that of a computed value."""
+        if not value:
+            self.miss(name)
+            return False
+        tensors, wanted = self.source.contents.tensors, self.target.contents.tensors[name]
+        dtype = dtype or tensors[value.sources[0]].dtype
+        if problem := value.problem or self._misfit(name, dtype, value.shape):
+            self.mismatch(name, value.sources, problem)
+            return False
+        shape = value.shape if name in self.target.flexible else wanted.shape
+        self.recipes[name] = value
+        self.put(name, Planned(value, tensors, wanted.dtype, shape), value.sources, remark)
+        return True
+
+    def put(self, name: str, tensor: Tensor, sources: Sequence[str] = (), remark: str = "") -> None:
+        self.values[name] = tensor
+        self.used.update(sources)
+        origin = self._origin(name, sources, " from ") + (remark and f", {remark}")
+        self._record("loaded", name, tensor.describe() + origin)
+
+    def put_number(self, name: str, number: float) -> None:
+        wanted = self.target.contents.tensors[name]
+        if name in self.target.flexible:  # a plain Python number
+            return self.put(name, trees.pack(round(number), name))
+        self.put(name, InMemory(wanted.dtype, np.full(wanted.shape, number, wanted.dtype.numpy)))
+
+    def mismatch(self, name: str, sources: Sequence[str], problem: str) -> None:
+        self.used.update(sources)
+        self._record("mismatched", name, problem + self._origin(name, sources, ", in "))
+
+    def miss(self, name: str) -> None:
+        self._record("missing", name, self.target.contents.tensors[name].describe())
+
+    def reset(self, name: str, why: str = "") -> None:
+        self._record("reset", name, why)
+
+    def object(self, cause: str, way_out: str, lenient_outcome: str) -> None:
+        """Something that a strict restore refuses, and a lenient one warns of."""
+        if self.strict:
+            self._objections.append(f"{cause}. {way_out}")
+        else:
+            self.warnings.append(f"{cause}. {lenient_outcome}")
+
+    def drop(self, tensor: str, beside: str) -> None:
+        stored = self.source.stored_name(tensor)
+        self.report._dropped.add(stored)
+        self.report._details["unused", stored] = f"goes nowhere, though {beside} is loaded"
+
+    def settle(self) -> Report:
+        """Raise unless the plan holds and all its data is whole."""
+        report, live = self.report, self.target.contents
+        self._list_unused()
+        for name in report.missing[:_MOST_HINTED]:
+            if live.note(name).role == "weight" and (likely := self._likely(name)):
+                report._details["missing", name] += f"; likely match: {some(likely)}"
+        if not any(name in self.values for name in live.named("weight") or live.tensors):
+            found = "fits" if report.mismatched else "matches"
+            raise self._refusal(f"Nothing in it {found}. Pass rename=, or check the source.")
+        if self._objections:
+            raise self._refusal("\n".join(self._objections))
+        if self.strict and (report.missing or report.mismatched):
+            raise self._refusal(self._ways_out())
+        tensors = self.source.contents.tensors
+        needed = [
+            tensors[n] for n in dict.fromkeys(n for v in self.recipes.values() for n in v.sources)
+        ]
+        for step in ("announce", "check"):
+            for tensor in needed:
+                getattr(tensor, step)()
+        for message in dict.fromkeys(self.warnings):
+            warn(message)
+        for tensor in self.values.values():
+            tensor.announce()
+        return report
+
+    def _list_unused(self) -> None:
+        source, details = self.source.contents, self.report._details
+        has_slots = bool(self.target.optimizers or self.target.contents.named("slot"))
+        for name in source.named("weight", "slot", "average"):
+            if name not in self.used:
+                stored = self.source.stored_name(name)
+                detail = source.tensors[name].describe()
+                detail += f", renamed to {name!r}" if stored != name else ""
+                self._record("unused", stored, f"{detail} {details.get(('unused', stored), '')}")
+                if source.note(name).role == "slot" and not has_slots:
+                    self.report._unasked.add(stored)
+
+    def _origin(self, name: str, sources: Sequence[str], preposition: str) -> str:
+        stored = [self.source.stored_name(source) for source in sources]
+        return "" if stored in ([], [name]) else preposition + some(stored)
+
+    def _record(self, status: str, name: str, detail: str) -> None:
+        getattr(self.report, status).append(name)
+        self.report._details[status, name] = detail
+
+    def _misfit(self, name: str, dtype: DType, shape: Shape) -> str | None:
+        wanted = self.target.contents.tensors[name]
+        problem = f"expected {wanted.describe()}, found {dtype.name} {shape}"
+        if dtype.numpy != wanted.dtype.numpy and (dtype.name, wanted.dtype.name) not in _WIDENINGS:
+            return problem
+        if shape == wanted.shape or name in self.target.flexible:
+            return None
+        if math.prod(shape) != math.prod(wanted.shape):
+            return problem
+        layer = self._in_layers.get(self.target.contents.note(name).variable or name)
+        has_layout = layer is not None and layer.kind is not None
+        found, expected = ([size for size in each if size != 1] for each in (shape, wanted.shape))
+        is_permuted = found != expected and sorted(found) == sorted(expected)
+        if (found == expected and has_layout) or (
+            self._reshape and not (is_permuted and has_layout)
+        ):
+            return None
+        if is_permuted and has_layout:
+            return f"{problem} (transposed? Say whose layout it has with layout=)"
+        return f"{problem} ({'transposed?' if is_permuted else 'as many values: reshaped?'})"
+
+    def _likely(self, name: str) -> list[str]:
+        shape, leaf = sorted(self.target.contents.tensors[name].shape), name[-4:]
+        stored, scores = self.source.stored, {}
+        spare = [n for n in self.report.unused if stored.note(n).role == "weight"]
+        spare.sort(key=lambda n: (sorted(stored.tensors[n].shape) != shape, leaf not in n))
+        for other in spare[:_MOST_CANDIDATES]:
+            likeness = SequenceMatcher(None, name, stored.note(other).label or other).ratio()
+            scores[other] = likeness + (sorted(stored.tensors[other].shape) == shape)
+        best = sorted(scores, key=lambda other: -scores[other])[:2]
+        return [other for other in best if scores[other] >= max(0.8, scores[best[0]] - 0.1)]
+
+    def _ways_out(self) -> str:
+        live, report = self.target.contents, self.report
+        ways = ["rename= if names differ"] * any(
+            live.note(n).role == "weight" for n in report.missing
+        )
+        if any(live.note(name).role != "weight" for name in (*report.missing, *report.mismatched)):
+            ways.append("reset_optimizer=True to start the optimizer afresh")
+        return f"Pass {', or '.join([*ways, 'strict=False to load what fits'])}."
+
+    def _refusal(self, way_out: str) -> RestoreError:
+        table = replace(self.report, loaded=[], reset=[])
+        heading = f"{self.source.origin} does not fit the target, so nothing was assigned: {table}"
+        error = RestoreError("\n".join([heading, *dict.fromkeys(self.hints), way_out]))
+        error.report = self.report
+        return error

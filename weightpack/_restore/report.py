@@ -1,0 +1,70 @@
+"""What a restore did, or would have done."""
+
+from dataclasses import dataclass, field
+
+from weightpack._core.errors import WeightpackError, printable
+
+Row = tuple[str, str, str]
+
+_MOST_ROWS = 20
+
+
+@dataclass(repr=False)
+class Report:
+    """Lists of names. It prints as a table, with what needs attention first."""
+
+    loaded: list[str] = field(default_factory=list)
+    """Variables that got their value from the source."""
+    missing: list[str] = field(default_factory=list)
+    """Variables that the source has nothing for."""
+    mismatched: list[str] = field(default_factory=list)
+    """Variables whose tensor has the wrong shape or dtype."""
+    unused: list[str] = field(default_factory=list)
+    """Tensors of the source that went nowhere, by their stored names. Bookkeeping is not listed."""
+    reset: list[str] = field(default_factory=list)
+    """State that was set as at the start of training."""
+    _details: dict[tuple[str, str], str] = field(default_factory=dict)
+    _dropped: set[str] = field(default_factory=set)
+    """Unused tensors of layers that were otherwise loaded."""
+    _unasked: set[str] = field(default_factory=set)
+    """Unused tensors of an optimizer, where none was given."""
+
+    def _rows(self) -> list[Row]:
+        others = [
+            name for name in self.unused if name not in self._dropped and name not in self._unasked
+        ]
+        rows = self._listed("mismatched", self.mismatched) + self._listed("missing", self.missing)
+        rows += self._listed("unused", [name for name in self.unused if name in self._dropped])
+        rows += self._listed("unused", others, _MOST_ROWS)
+        if self._unasked:
+            rows.append(
+                ("unused", f"{len(self._unasked):,} slots", "since no optimizer asked for them")
+            )
+        rows += self._listed("reset", self.reset, _MOST_ROWS)
+        return rows + self._listed("loaded", self.loaded, _MOST_ROWS)
+
+    def _listed(self, status: str, names: list[str], most: int | None = None) -> list[Row]:
+        rows = [(status, name, self._details.get((status, name), "")) for name in names[:most]]
+        if len(names) > len(rows):
+            rows.append((status, f"... and {len(names) - len(rows):,} more", ""))
+        return rows
+
+    def _summary(self) -> str:
+        statuses = ("mismatched", "missing", "unused", "reset", "loaded")
+        counts = ((len(getattr(self, status)), status) for status in statuses)
+        return ", ".join(f"{count:,} {status}" for count, status in counts if count)
+
+    def __str__(self) -> str:
+        rows = [tuple(map(printable, row)) for row in self._rows()]
+        width = max((len(name) for _, name, _ in rows), default=0)
+        lines = (f"  {status:<10}  {name:<{width}}  {detail}" for status, name, detail in rows)
+        return "\n".join([self._summary(), *map(str.rstrip, lines)])
+
+    __repr__ = __str__
+
+
+class RestoreError(WeightpackError, ValueError):
+    """The source does not fit the target, and nothing was assigned."""
+
+    report: Report
+    """What the plan came to. Its `loaded` lists what would have fitted."""

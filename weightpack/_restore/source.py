@@ -1,0 +1,217 @@
+"""A source as a restore sees it: under the caller's names, and grouped into layers."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from weightpack._core import trees
+from weightpack._core.addresses import address_of, parse
+from weightpack._core.contents import Contents, Layout, Note
+from weightpack._core.dtypes import Array
+from weightpack._core.errors import UsageError, some, warn
+from weightpack._edits import renaming
+from weightpack._edits.renaming import Rename
+from weightpack._formats.keras import config
+from weightpack._layouts.layers import Layer, group
+from weightpack._layouts.values import Value
+from weightpack._roles import stores
+from weightpack.names import strip_suffix
+
+OWN_STATE = "own_state"
+"""The last component of the name of what a Keras layer saves beside its variables."""
+
+UNNAMED = re.compile(r"(^|/)[Vv]ariable(_\d+)?$")
+
+
+class Source:
+    def __init__(
+        self,
+        stored: Contents,
+        rename: Rename | None,
+        layout: Layout | None,
+        is_wanted: Callable[[str], bool],
+    ) -> None:
+        """`is_wanted` says whether the target has a place for a name."""
+        stored = _with_own_states(stored)
+        if layout is not None:
+            notes = {name: note._replace(layout=None) for name, note in stored.notes.items()}
+            stored = replace(stored, layout=layout, notes=notes)
+        self.stored, self.origin = stored, stored.origin
+        self.contents, self._moves = _renamed(stored, rename, is_wanted)
+        self.chosen = set(self._moves.values())
+        """The names that the caller gave."""
+        self._stored_names = {new: old for old, new in self._moves.items()}
+
+    def stored_name(self, name: str) -> str:
+        return self._stored_names.get(name, name)
+
+    def value(self, name: str) -> Value:
+        return Value(self.contents.tensors[name].shape, name)
+
+    def read(self, name: str) -> Array:
+        return self.contents.tensors[name].read()
+
+    def called(self, name: str) -> str:
+        """For a message: its stored name, and its model's name for it where that is another."""
+        stored = self.stored_name(name)
+        label = self.stored.note(stored).label
+        return repr(stored) if not label or label in stored else f"{label!r} (at {stored!r})"
+
+    def label(self, name: str) -> str | None:
+        """The name that the model gave it. One that the file made up is no evidence."""
+        return None if name in self.made_up else self.contents.note(name).label
+
+    @cached_property
+    def made_up(self) -> set[str]:
+        """Tensors whose layer is called only by its class and a counter, among others like it."""
+        about = self.stored.metadata.get("keras")
+        if str(config.dig(about, "version")).startswith("3") or config.dig(about, "model_config"):
+            return set()
+        counted: dict[str, tuple[str, ...]] = {}
+        for name, note in self.contents.notes.items():
+            scheme, path = address_of(note)
+            if scheme == "store" and note.label and set(path) & set(stores.LAYER_LISTS):
+                counted[name] = path[:-1]
+        classes = Counter(stores.stem("/".join(path)) for path in set(counted.values()))
+        return {name for name, path in counted.items() if classes[stores.stem("/".join(path))] > 1}
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """As they were saved, whatever the rename has since done to their parts."""
+        weights = self.stored.named("weight")
+        paths = (
+            (self._moves.get(name, name), _place(name, self.stored.note(name))) for name in weights
+        )
+        return list(group(paths).values())
+
+    @cached_property
+    def layer_of(self) -> dict[str, Layer]:
+        return {name: layer for layer in self.layers for name in layer.parts.values()}
+
+    def layer_at(self, path: str) -> Layer | None:
+        """By a path in which `.` and `/` are the same."""
+        for spelled in self._spellings:
+            if layer := spelled.get(path):
+                if layer.rivals:
+                    rivals = some(sorted(set(layer.rivals)))
+                    raise UsageError(
+                        f"{self.origin}: {path!r} could be any of {rivals}. Say which with rename=."
+                    )
+                return layer
+        return None
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, Layer]]:
+        """Best first: names, labels, their endings, paths of attributes, and lone tensors."""
+        weights = self.contents.named("weight")
+        names = [(name, strip_suffix(name)) for name in weights]
+        labels = [(name, label) for name in weights if (label := self.label(name))]
+        addresses = ((name, address_of(self.contents.note(name))) for name in weights)
+        return [
+            group(names),
+            group((name, label) for name, label in labels if not UNNAMED.search(label)),
+            group((name, ending) for name, label in labels for ending in endings_of(label)),
+            group(
+                (name, "/".join(path)) for name, (scheme, path) in addresses if scheme == "object"
+            ),
+            group((name, path.removeprefix("module.")) for name, path in names),  # DataParallel's
+            group((name, f"{path}/") for name, path in (*names, *labels)),
+        ]
+
+
+def endings_of(path: str) -> Iterator[str]:
+    """Without one leading component, then two, while two or more are left."""
+    while path.count("/") > 1:
+        path = path.partition("/")[2]
+        yield path
+
+
+def _place(name: str, note: Note) -> str:
+    """A path that is the same for the tensors of one layer, and ends in the word for the part."""
+    address, label = address_of(note), note.label or strip_suffix(name)
+    if address.scheme == "object" and address.number < 0:
+        return "/".join(address.path)
+    if address.scheme in ("listed", "store"):
+        return "/".join([*address.path[:-1], label])
+    return strip_suffix(name) if UNNAMED.search(label) else label
+
+
+def _has_store(source: Contents) -> bool:
+    return any(address_of(note).scheme == "store" for note in source.notes.values())
+
+
+def _with_own_states(source: Contents) -> Contents:
+    """A Keras file's assets and adapted settings, as the one tensor that a capture has for them."""
+    states: dict[tuple[str, ...], dict[str, dict[str, object]]] = {}
+    assets = config.dig(source.metadata, "keras", "assets")
+    for place, text in assets.items() if isinstance(assets, dict) else ():
+        *layer, file = parse(place).path or ("",)
+        files = states.setdefault(tuple(layer), {}).setdefault("assets", {})
+        files[file] = str(text).encode(errors="surrogateescape")
+    model = config.dig(source.metadata, "keras", "model_config") if _has_store(source) else None
+    for path, attributes in config.adapted_attributes(model):
+        states.setdefault(path, {})["attributes"] = attributes
+    if not states:
+        return source
+    source = replace(source, tensors=dict(source.tensors), notes=dict(source.notes))
+    for layer_path, state in states.items():
+        name = "/".join([*layer_path, OWN_STATE])
+        source.tensors[f"assets/{name}"] = trees.pack(state, source.origin)
+        source.notes[f"assets/{name}"] = Note(address=f"store:{name}")
+    return source
+
+
+def _renamed(
+    source: Contents, rename: Rename | None, is_wanted: Callable[[str], bool]
+) -> tuple[Contents, dict[str, str]]:
+    if not rename:
+        return source, {}
+    if not isinstance(rename, Mapping):
+        moves = _moves_by_function(source, rename, is_wanted)
+        return renaming.move(source, moves), moves
+    prefixes = renaming.Prefixes(rename, source)
+    marks = renaming.Prefixes(dict.fromkeys(rename, "\0"), source)
+
+    def new_name(name: str) -> str:
+        spellings = (old for old in (name, source.note(name).label or name) if marks(old) != old)
+        return next(filter(None, map(prefixes, spellings)), name)
+
+    wanted = {name: new_name(name) for name in source.tensors}
+    confirmed = {name: name for name, new in wanted.items() if new == name != marks(name)}
+    moves = renaming.with_followers(source, wanted)
+    source = renaming.move(source, moves, keep_addresses=True)
+    for name, note in source.notes.items():
+        if note.address and address_of(note).scheme == "object":
+            path = prefixes(note.address.removeprefix("object:"))
+            source.notes[name] = note._replace(address=f"object:{path}")
+    if prefixes.unused:
+        warn(f"{source.origin}: there is nothing to rename from {some(prefixes.unused)}.")
+    return source, confirmed | moves
+
+
+def _moves_by_function(
+    source: Contents, rename: Callable[[str], str | None], is_wanted: Callable[[str], bool]
+) -> dict[str, str]:
+    """The function sees the stored names. If that leads nowhere, it sees the model's own."""
+
+    def moves(spellings: Mapping[str, str]) -> dict[str, str]:
+        called = {name: renaming.called(rename, old) for name, old in spellings.items()}
+        changed = {name: new for name, new in called.items() if new != spellings[name]}
+        return renaming.with_followers(source, {name: name for name in source.tensors} | changed)
+
+    names = {name: name for name in source.named("weight")}
+    labels = {name: source.note(name).label or name for name in names}
+    outcomes: list[dict[str, str] | Exception] = []
+    for spellings in (names, labels) if labels != names else (names,):
+        try:
+            outcomes.append(found := moves(spellings))
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            outcomes.append(error)  # it may have been written for the other spelling
+            continue
+        if any(map(is_wanted, found.values())):
+            return found
+    if isinstance(outcomes[0], Exception):
+        raise outcomes[0]
+    return outcomes[0]

@@ -1,0 +1,130 @@
+"""What an adapter tells a restore about a live model, and what it is asked to do."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from weightpack._core.contents import Contents, Note
+from weightpack._core.tensor import Computed, InMemory, Tensor
+from weightpack._layouts.layers import Layer
+from weightpack._optimizers import families
+from weightpack._roles.objects import Graph
+
+
+@dataclass(eq=False)
+class Holder:
+    """A Keras layer, as Keras's own files see it. Variables go by their names in the target."""
+
+    classes: list[str]
+    """In snake case, the derived first."""
+    stored: dict[str, str] = field(default_factory=dict)
+    """Its own variables, by their keys in a `.weights.h5` file."""
+    implied: list[str] = field(default_factory=list)
+    """Those of its own that it does not store, and sets as it loads the others."""
+    own_state: str | None = None
+    """The variable that stands for whatever else it saves, such as a vocabulary."""
+    listed: dict[str, str] = field(default_factory=dict)
+    """Its weights and its inner layers', in a legacy file's order, each with its label."""
+    layers: list[Holder] = field(default_factory=list)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """Holders, and lists and dicts of them."""
+    variables: list[str] = field(default_factory=list)
+    """All that are in it, at any depth."""
+
+
+@dataclass
+class Structure:
+    graph: Graph
+    model: Holder | None = None
+    is_keras3: bool = False
+    trainable: list[str] = field(default_factory=list)
+    unsorted_dicts: list[dict[str, Holder]] = field(default_factory=list)
+
+
+class Optimizer(NamedTuple):
+    framework: str
+    classes: list[str]
+    """The derived first."""
+
+    @property
+    def kind(self) -> str:
+        return families.kind(self.framework, self.classes)
+
+    @property
+    def family(self) -> families.Family | None:
+        return families.family_of_kind(self.kind)
+
+
+class Need(NamedTuple):
+    """What an optimizer is to be prepared for."""
+
+    weights: list[str]
+    saved: Mapping[str, Mapping[str, tuple[Tensor, Note]]]
+    """By weight and word, what an optimizer of its very class kept in the source."""
+
+
+class Changes(NamedTuple):
+    values: Mapping[str, Tensor]
+    """Checked, and of each variable's dtype and shape. Read one at a time, to spare memory."""
+    resets: list[str]
+    """State to set as at the start of training, once the weights have their values."""
+    from_store: Collection[str]
+    """Variables whose values are as a Keras layer's own saving left them."""
+
+
+@dataclass(kw_only=True)
+class Target(ABC):
+    """An adapter describes a model by filling in these fields. It does no matching."""
+
+    contents: Contents
+    """The variables, with their roles. Reading one gives its present value."""
+    layers: list[Layer] = field(default_factory=list)
+    spellings: dict[str, list[str]] = field(default_factory=dict)
+    """The other names that each variable may have in a source, best first."""
+    hand_named: set[str] = field(default_factory=set)
+    """Variables of layers that the user gave a name, unlike `dense_2`."""
+    tied: dict[str, str] = field(default_factory=dict)
+    """From each further name of a variable to its first."""
+    flexible: set[str] = field(default_factory=set)
+    """Variables that take a value of any shape."""
+    optional: dict[str, str | None] = field(default_factory=dict)
+    """Variables that a source may lack, with the warning to give then."""
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)
+    """By the name that their notes use."""
+    given: set[str] = field(default_factory=set)
+    """Optimizers whose names we made up, since they were passed beside the model."""
+    unprepared: dict[str, list[list[str]]] = field(default_factory=dict)
+    """Optimizers with no state yet. Each may train all the weights, or else one model's."""
+    structure: Structure | None = None
+    is_selection: bool = False
+    """The user chose these variables, so they need not make up whole layers."""
+    unbuilt_layers: list[str] = field(default_factory=list)
+
+    def prepared(self, needs: Mapping[str, Need]) -> Target:
+        """The target as it will be once its optimizers have state. The model is not changed."""
+        return self
+
+    @abstractmethod
+    def assign(self, changes: Changes) -> None:
+        """Make the changes. This is the first that the model hears of the restore."""
+
+    def snapshot(self) -> Contents:
+        """A copy of every value, with what is known of each layer."""
+        live = self.contents
+        tensors: dict[str, Tensor] = {
+            name: InMemory(t.dtype, t.compute() if isinstance(t, Computed) else t.read())
+            for name, t in live.tensors.items()
+        }
+        notes = dict(live.notes)
+        for layer in self.layers:
+            for name in layer.parts.values() if layer.kind else ():
+                notes[name] = live.note(name)._replace(
+                    kind=layer.kind, settings=layer.settings or None
+                )
+        counters = (n for n, note in notes.items() if note.quantity in ("step", "global_step"))
+        steps = {int(tensors[n].read().item()) for n in counters if n not in self.flexible}
+        step = steps.pop() if len(steps) == 1 else None
+        return replace(live, tensors=tensors, notes=notes, origin="the capture", step=step)

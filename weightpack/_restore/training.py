@@ -1,0 +1,257 @@
+"""Plans the state of training: each optimizer's slots and counters, and averages."""
+
+import math
+from collections.abc import Mapping
+
+from weightpack._core.errors import some
+from weightpack._layouts.values import ABSENT, Value
+from weightpack._optimizers.families import Slot
+from weightpack._optimizers.state import (
+    HYPERPARAMETERS,
+    POWERS,
+    OptimizerState,
+    beta_power,
+    states,
+)
+from weightpack._restore.optimizer_pairing import Match, choose
+from weightpack._restore.plan import Plan
+from weightpack._roles.naming import LOSS_SCALE
+
+_MAKERS = {"tf1": "TF1", "keras": "Keras", "torch": "PyTorch", "optax": "optax"}
+
+
+def plan_training(plan: Plan, pairs: Mapping[str, str], reset: bool) -> None:
+    live, saved = plan.target.contents, states(plan.source.contents)
+    _averages(plan, pairs)
+    ours = {state.name: state for state in states(live)}
+    ours |= {
+        name: OptimizerState(live, name) for name in plan.target.optimizers if name not in ours
+    }
+    resumed: dict[str | None, Match] = {}
+    for state in ours.values():
+        match = None if reset else _resume(plan, saved, state)
+        if match is not None:
+            resumed[state.name] = match
+            continue
+        for name in state.slots:
+            _start_afresh(plan, name, reset)
+    for name in live.named("state"):
+        _state(plan, name, pairs.get(name), resumed, reset)
+
+
+def _state(
+    plan: Plan, name: str, paired: str | None, resumed: dict[str | None, Match], reset: bool
+) -> None:
+    live = plan.target.contents
+    note, settings = live.note(name), live.hyperparameters.get(live.note(name).optimizer or "", {})
+    # A graph's beta powers and global step don't say which optimizer they belong to.
+    match = resumed.get(note.optimizer) if note.optimizer else next(iter(resumed.values()), None)
+    is_setting = note.quantity in HYPERPARAMETERS or note.quantity in settings
+    is_optimizers = not is_setting and (note.optimizer is not None or note.quantity in POWERS)
+    if paired and (match or not is_optimizers or not (reset or live.named("slot"))):
+        plan.load(name, plan.source.value(paired))
+    elif not is_optimizers and note.quantity != "global_step":
+        return  # seeds, metrics and hyperparameters may stay as they are
+    elif match is not None:
+        _counter(plan, match, name)
+    elif note.optimizer is not None or reset:
+        plan.reset(name)  # with its slots, of which the report has told
+    elif (
+        step := OptimizerState(plan.source.contents, None).value("global_step")
+    ) and not is_optimizers:
+        plan.put_number(name, step)
+    else:
+        _start_afresh(plan, name, as_asked=False)
+
+
+def _start_afresh(plan: Plan, name: str, as_asked: bool) -> None:
+    if not as_asked and not _is_orphan(plan, name):
+        plan.miss(name)
+    if as_asked or not plan.strict or _is_orphan(plan, name):
+        plan.reset(name)
+
+
+def _is_orphan(plan: Plan, name: str) -> bool:
+    """Its weight is not loaded, which the report says already."""
+    weight = plan.target.contents.note(name).variable
+    return weight is not None and weight not in plan.recipes and weight not in plan.implied
+
+
+def _averages(plan: Plan, pairs: Mapping[str, str]) -> None:
+    """Those that no optimizer keeps."""
+    source, live = plan.source.contents, plan.target.contents
+    saved = {source.note(name).variable: name for name in source.named("average")}
+    for name in (name for name in live.named("average") if live.note(name).optimizer is None):
+        recipe = plan.recipes.get(live.note(name).variable or "", ABSENT)
+        if recipe and (found := pairs.get(name) or saved.get(recipe.sources[0])):
+            plan.load(name, _like(recipe, plan.source.value(found)))
+        else:
+            _start_afresh(plan, name, as_asked=False)
+
+
+def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -> Match | None:
+    """Plan its slots. Gives None, and says why, if the source has no state to go on from."""
+    match, origin = choose(plan, candidates, ours), plan.source.origin
+    described = plan.target.optimizers.get(ours.name or "")
+    lack = f"{origin} has no state of {_called(described.kind if described else ours.kind)}"
+    if match is not None and not match.is_same_family:
+        lack += f", but of {_called(match.saved.kind)}, whose slots mean something else"
+    elif match is not None and match.saved.was_not_built:
+        for name in ours.slots:
+            plan.reset(name)
+        return _compared(plan, match)
+    elif match is not None:
+        values = {name: _slot(plan, match, name) for name in ours.slots}
+        if negative := _negative_square(plan, match, values):
+            lack += f": {negative} has negative values, which a mean of squares never has"
+        elif not ours.slots or any(values.values()):
+            for name, value in values.items():
+                if value:
+                    plan.load(name, value)
+                else:
+                    _start_afresh(plan, name, _is_never_stored(plan, match, name))
+            _warn_of_second_biases(plan, ours)
+            return _compared(plan, match)
+        elif match.saved.slots:
+            lack += " for these weights. If some were frozen when it was saved, freeze them now"
+    family = described and described.family
+    if not plan.strict or (not ours.slots and family and not family.counts_steps):
+        is_lost = bool(ours.members or match)
+        plan.warnings += [f"{lack}. So the optimizer starts afresh."] * is_lost
+    elif ours.slots:
+        plan.hints.append(f"{lack}.")
+    else:
+        plan.object(lack, "Pass reset_optimizer=True to start it afresh.", "")
+    return None
+
+
+def _warn_of_second_biases(plan: Plan, ours: OptimizerState) -> None:
+    if split := [w for w in sorted(ours.weights) if plan.recipes.get(w, ABSENT).is_second_bias]:
+        plan.warnings.append(
+            "The source's recurrent layer has one bias and this one has two, so their sum will now "
+            f"move twice as fast. To train on exactly, set requires_grad=False on {some(split)}."
+        )
+
+
+def _called(kind: str | None) -> str:
+    framework, _, name = (kind or "").partition(".")
+    return f"a {_MAKERS.get(framework, framework)} {name}" if kind else "such an optimizer"
+
+
+def _is_never_stored(plan: Plan, match: Match, name: str) -> bool:
+    live = plan.target.contents
+    weight = live.tensors.get(live.note(name).variable or "")
+    is_placeholder = weight is not None and weight.shape != () == live.tensors[name].shape
+    return is_placeholder or _had_no_gradient(plan, match, name)
+
+
+def _had_no_gradient(plan: Plan, match: Match, name: str) -> bool:
+    """PyTorch keeps nothing for a weight until it gets its first gradient."""
+    recipe = plan.recipes.get(plan.target.contents.note(name).variable or "", ABSENT)
+    is_lazy = match.saved.framework == match.ours.framework == "torch"
+    return is_lazy and match.saved.weights.isdisjoint(recipe.sources)
+
+
+def _slot(plan: Plan, match: Match, name: str) -> Value:
+    note, source = plan.target.contents.note(name), plan.source
+    if _is_orphan(plan, name):
+        return ABSENT
+    recipe = plan.recipes.get(note.variable or "", ABSENT)
+
+    def tied(weight: str) -> Value:
+        found = match.tied(weight, note)
+        return source.value(found) if found else ABSENT
+
+    value = tied(recipe.source) if recipe.source else recipe and recipe.for_slots(tied)
+    if not value or value.shape != plan.target.contents.tensors[name].shape:
+        found = match.by_position.get(name)
+        owner = source.contents.note(found or "").variable
+        if found and (not recipe or owner in (None, *recipe.sources)):
+            value = _like(recipe, source.value(found))
+    return _with_live_rate(plan, match, _described(match, name), value)
+
+
+def _like(recipe: Value, slot: Value) -> Value:
+    """A slot, laid out as its weight was."""
+    return recipe.for_slots(lambda _: slot) if recipe.make and len(recipe.sources) == 1 else slot
+
+
+def _described(match: Match, name: str) -> Slot:
+    word = match.word(match.ours.contents.note(name).slot, match.ours)
+    return (match.family.slots if match.family else {}).get(word or "", Slot(""))
+
+
+def _with_live_rate(plan: Plan, match: Match, slot: Slot, value: Value) -> Value:
+    """Some frameworks keep the learning rate inside the momentum, and some don't."""
+    theirs, ours = (slot.rate_signs.get(state.framework) for state in (match.saved, match.ours))
+    if theirs and ours:
+        return value if theirs == ours else value.scaled(-1)
+    if not (theirs or ours):
+        return value
+    live = plan.target.contents.hyperparameters.get(match.ours.name or "", {}).get("learning_rate")
+    saved = match.saved.hyperparameters().get("learning_rate")
+    if not (rate := (saved or live) if theirs else (live or saved)):
+        return value.refused("converting it takes the learning rate, which neither side states")
+    return value.scaled(theirs / rate if theirs else (ours or 1) * rate)
+
+
+def _negative_square(plan: Plan, match: Match, values: Mapping[str, Value]) -> str | None:
+    """Where no name vouches for a slot, or a transform has been at it, its values may tell."""
+    read = plan.source.read
+    for name, value in values.items():
+        is_transformed = plan.target.contents.note(name).variable in plan.transformed
+        is_doubtful = _described(match, name).is_square and (is_transformed or not match.saved.kind)
+        if is_doubtful and value and not value.problem and (value.compute(read) < 0).any():
+            return f"what {name!r} would get from {plan.source.called(value.sources[0])}"
+    return None
+
+
+def _counter(plan: Plan, match: Match, name: str) -> None:
+    live, saved = plan.target.contents, match.saved
+    note, settings = live.note(name), live.hyperparameters.get(match.ours.name or "", {})
+    quantity, recipe = note.quantity or "", plan.recipes.get(note.variable or "", ABSENT)
+    found = [match.tied(recipe.sources[0], note)] if recipe else saved.scalars(quantity)
+    found = list(filter(None, found or [match.by_position.get(name)]))
+    number: float | None = None
+    if (
+        saved.was_not_built
+        or _is_orphan(plan, name)
+        or (recipe and _had_no_gradient(plan, match, name))
+    ):
+        return plan.reset(name)
+    if quantity in ("step", "wrapper_step", "global_step") and not (recipe and found):
+        stated = None if quantity == "step" else saved.value(quantity)
+        number = saved.steps_done(settings) if stated is None else stated
+        if number is None and match.family and not match.family.counts_steps:
+            number = saved.contents.step or 0
+    elif len(found) == 1 and (recipe or live.tensors[name].shape or name in plan.target.flexible):
+        plan.load(name, plan.source.value(found[0] or ""))
+        return None
+    elif found:
+        number = saved.value(quantity) if saved.scalars(quantity) else saved.scalar(found[0] or "")
+    elif quantity in POWERS and (done := saved.steps_done(settings)) is not None:
+        beta = settings.get(POWERS[quantity]) or (note.settings or {}).get(POWERS[quantity])
+        number = beta and beta_power(beta, done)
+    if number is not None:
+        plan.used.update(filter(None, found))
+        return plan.put_number(name, number)
+    if quantity in LOSS_SCALE:
+        return None if saved.scalars("wrapper_step") else plan.reset(name)
+    return _start_afresh(plan, name, as_asked=False)
+
+
+def _compared(plan: Plan, match: Match) -> Match:
+    """Warn of hyperparameters that differ, in each group of parameters."""
+    first, groups = match.saved.hyperparameters(), match.saved.groups()
+    differences = [
+        f"{key} was {value:g} and is now {live[key]:g}" + (f" in group {index}" if index else "")
+        for index, live in enumerate(match.ours.groups())
+        for key, value in (groups[index] if 0 < index < len(groups) else first).items()
+        if key in live and not math.isclose(value, live[key], rel_tol=1e-6)
+    ]
+    if differences:
+        plan.warnings.append(
+            f"{plan.source.origin} was trained with other settings: {', '.join(differences)}. "
+            "The live ones are kept, so set them yourself to go on exactly as before."
+        )
+    return match

@@ -1,0 +1,170 @@
+"""Prepares live Keras and TensorFlow objects for a restore, and assigns to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from weightpack._core.contents import Contents
+from weightpack._core.errors import UsageError, warn
+from weightpack._optimizers.state import POWERS
+from weightpack._restore.target import Changes, Need, Target
+from weightpack._tracked import optimizers, saveables
+from weightpack._tracked.hooks import Hooks, checked_state
+from weightpack._tracked.saveables import Saved
+from weightpack._tracked.variables import Variable
+
+
+class Subject(NamedTuple):
+    """What the caller passed."""
+
+    target: Any
+    optimizers: dict[str, Any]
+    session: Any
+
+
+@dataclass(kw_only=True)
+class Live(Target):
+    subject: Subject
+    again: Callable[[Mapping[int, Any]], Live]
+    """Describes the same objects anew, with stand-ins for some, by their identity."""
+    variables: dict[str, Variable] = field(default_factory=dict)
+    saved: dict[str, Saved] = field(default_factory=dict)
+    hooked: list[tuple[Hooks, dict[str, str], list[str]]] = field(default_factory=list)
+    """Each layer, with the names of its variables by their keys, and of all its own."""
+    objects: dict[str, Any] = field(default_factory=dict)
+    """The optimizers themselves."""
+    trainable: list[str] = field(default_factory=list)
+    objection: str | None = None
+    """Why it can be captured, but not restored."""
+    to_build: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def blank(cls, subject: Subject, again: Callable[[Mapping[int, Any]], Live]) -> Live:
+        contents = Contents({}, origin="the target", layout="tf")
+        return cls(contents=contents, subject=subject, again=again)
+
+    def add(self, wish: str, variable: Variable | Saved) -> str:
+        name, number = wish, 0
+        while name in self.contents.tensors:
+            name = f"{wish}_{(number := number + 1)}"
+        self.contents.tensors[name] = variable
+        if isinstance(variable, Saved):
+            self.saved[name] = variable
+        else:
+            self.variables[name] = variable
+        if isinstance(variable, Saved) or variable.is_flexible:
+            self.flexible.add(name)
+        return name
+
+    def add_optimizer(self, name: str, optimizer: Any) -> None:
+        self.objects[name], self.optimizers[name] = optimizer, optimizers.described(optimizer)
+        self.contents.hyperparameters[name] = optimizers.hyperparameters(optimizer)
+        for each, note in self.contents.notes.items():
+            if note.optimizer == name:
+                self.contents.notes[each] = note._replace(kind=self.optimizers[name].kind)
+
+    def outermost(self, optimizer: str) -> str:
+        return min(
+            (name for name in self.objects if f"{optimizer}/".startswith(f"{name}/")),
+            key=len,
+            default=optimizer,
+        )
+
+    def parts(self, names: Iterable[str]) -> list[Any]:
+        return [part for name in names for part in self.variables[name].parts]
+
+    def prepared(self, needs: Mapping[str, Need]) -> Live:
+        """A twin of each optimizer is built in its place, so a refusal leaves that as it was."""
+        if self.objection:
+            raise UsageError(self.objection)
+        trainable, twins = set(self.trainable), {}
+        for name, need in needs.items():
+            optimizer, weights = self.objects[name], [w for w in need.weights if w in trainable]
+            if weights and (twin := optimizers.twin(optimizer, self.parts(weights))):
+                twins[id(optimizer)], self.to_build[name] = twin, weights
+            elif weights:
+                optimizers.build(optimizer, self.parts(weights))
+        live = self.again(twins) if needs else self
+        live.to_build, live.objects = self.to_build, self.objects
+        for name, note in live.contents.notes.items():
+            if note.quantity in POWERS and (beta := live.variables[name].initial_value()):
+                live.contents.notes[name] = note._replace(settings={POWERS[note.quantity]: beta})
+        return live
+
+    def assign(self, changes: Changes) -> None:
+        self._assign_model(changes)
+        live = self
+        if self.to_build:  # only now, since an optimizer may start from the weights' values
+            self.variables = {n: v for n, v in self.variables.items() if not self._owner(n)}
+            self.contents.tensors.clear()  # frees the twins
+            for name, weights in self.to_build.items():
+                optimizers.build(self.objects[name], self.parts(weights))
+            live = self.again({})
+        live._reset([name for name in changes.resets if self._owner(name) not in self.to_build])
+        for name, variable in live.variables.items():
+            note = live.contents.note(name)
+            if name in changes.values and note.optimizer is not None:
+                variable.assign(changes.values[name].read())
+            elif name not in changes.values:
+                variable.initialize_if_unset()
+        for name in changes.resets:
+            if (note := live.contents.note(name)).role == "average" and note.variable:
+                live.variables[name].assign(live.variables[note.variable].compute())
+        for optimizer in live.objects.values():
+            optimizers.resync(optimizer)
+
+    def _owner(self, name: str) -> str | None:
+        optimizer = self.contents.note(name).optimizer
+        return optimizer and self.outermost(optimizer)
+
+    def _assign_model(self, changes: Changes) -> None:
+        values = changes.values
+        states = {
+            id(saved.owner): checked_state(values[name].read(), repr(name))
+            for name, saved in self.saved.items()
+            if isinstance(saved.owner, Hooks) and name in values
+        }
+        done: set[str] = set()
+        for hooks, stored, _ in self.hooked:
+            own = {
+                k: n for k, n in stored.items() if n in changes.from_store and hooks.loads_itself
+            }
+            hooks.load(
+                {key: values[name].read() for key, name in own.items()}, states.get(id(hooks), {})
+            )
+            done.update(own.values())
+        for name, variable in self.variables.items():
+            if name in values and name not in done and self.contents.note(name).optimizer is None:
+                variable.assign(values[name].read())
+        saveables.restore(
+            {n: s for n, s in self.saved.items() if not isinstance(s.owner, Hooks)}, values
+        )
+        for hooks, _, names in self.hooked:
+            if not values.keys().isdisjoint(names):
+                hooks.refresh(was_loaded_by_itself=not done.isdisjoint(names))
+
+    def _reset(self, names: list[str]) -> None:
+        """A new optimizer knows its first state."""
+        eager = [name for name in names if not self.variables[name].session]
+        twins = {}
+        for owner in {self._owner(name) or "" for name in eager} & self.objects.keys():
+            slots = (name for name in self.variables if self._owner(name) == owner)
+            trained = filter(None, (self.contents.note(name).variable for name in slots))
+            weights = self.parts(self._in_order(set(trained)) or self.trainable)
+            if twin := optimizers.twin(self.objects[owner], weights):
+                twins[id(self.objects[owner])] = twin
+            else:
+                warn(f"{owner!r} can't be made anew from its get_config, so it is reset to zeros.")
+        fresh = self.again(twins) if twins else self
+        for name in names:
+            if id(self.objects.get(self._owner(name) or "")) in twins and name in fresh.variables:
+                self.variables[name].assign(fresh.variables[name].compute())
+            else:
+                self.variables[name].initialize()
+
+    def _in_order(self, weights: set[str]) -> list[str]:
+        return [
+            name for name in dict.fromkeys((*self.trainable, *self.variables)) if name in weights
+        ]

@@ -1,0 +1,82 @@
+"""Asks a PyTorch optimizer what state it keeps, without touching it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+State = dict[str, Any]
+
+_NAMES = {"lr": "learning_rate", "eps": "epsilon", "alpha": "rho"}
+_HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+
+
+def parameters(optimizer: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    return ((parameter, group) for group in optimizer.param_groups for parameter in group["params"])
+
+
+def hyperparameters(group: dict[str, Any]) -> dict[str, float]:
+    betas = {f"beta_{number}": beta for number, beta in enumerate(group.get("betas", ()), 1)}
+    return {
+        _NAMES.get(key, key): float(value)
+        for key, value in (group | betas).items()
+        if key not in _HOW_IT_RUNS
+        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
+    }
+
+
+def first_states(optimizer: Any) -> dict[Any, State]:
+    """What a new one has for each parameter. Most have nothing until their first step."""
+    twin = _twin(optimizer, lambda parameter: parameter)
+    return dict(twin.state) if twin else {}
+
+
+def blank_states(optimizer: Any) -> dict[Any, State]:
+    """Zeros, of no size in memory, in the form that each parameter's state has after a step.
+
+    A twin takes that step on tiny parameters, whose axis number n has the length n + 2.
+    """
+    tiny = {
+        p: p.new_zeros(tuple(range(2, p.ndim + 2))).requires_grad_()
+        for p, _ in parameters(optimizer)
+        if p.requires_grad
+    }
+    twin = _twin(optimizer, tiny.get)
+    if twin is None:
+        return {}
+    for parameter in tiny.values():
+        zeros = torch.zeros_like(parameter)
+        parameter.grad = zeros.to_sparse(1) if isinstance(twin, torch.optim.SparseAdam) else zeros
+    with suppress(RuntimeError):  # then only a source can tell
+        twin.step(lambda: torch.zeros(()))
+
+    def blank(value: Any, parameter: Any) -> Any:
+        if not torch.is_tensor(value):
+            return type(value)()
+        shape = [parameter.shape[size - 2] if size > 1 else size for size in value.shape]
+        return torch.zeros((), dtype=value.dtype).expand(shape)
+
+    return {
+        parameter: {key: blank(value, parameter) for key, value in twin.state[small].items()}
+        for parameter, small in tiny.items()
+    }
+
+
+def _twin(optimizer: Any, stand_in: Callable[[Any], Any]) -> Any:
+    """A new optimizer of the nearest class that is PyTorch's own, with the same settings."""
+    stock = next(c for c in type(optimizer).__mro__ if c.__module__.startswith("torch.optim"))
+    groups = [
+        group | {"params": [p for p in map(stand_in, group["params"]) if p is not None]}
+        for group in optimizer.param_groups
+    ]
+    groups = [
+        {k: v for k, v in group.items() if k != "param_names"}
+        for group in groups
+        if group["params"]
+    ]
+    if stock is torch.optim.Optimizer or not groups:
+        return None
+    accepted = inspect.signature(stock).parameters
+    return stock(groups, **{key: v for key, v in optimizer.defaults.items() if key in accepted})
