@@ -84,13 +84,10 @@ def in_store(places: Places, model: Holder) -> None:
     while True:  # past a model that holds nothing but another, on one side only
         theirs, ours = _wrapped(branch), [layer for layer in model.layers if layer.variables]
         is_wrapper = len(ours) == 1 and bool(ours[0].layers) and not model.stored
+        has_layers = any(name in stores.LAYER_LISTS for name in branch.children)
         if theirs and not is_wrapper:
             branch = theirs
-        elif (
-            is_wrapper
-            and not theirs
-            and any(name in stores.LAYER_LISTS for name in branch.children)
-        ):
+        elif is_wrapper and has_layers and not theirs:
             model = ours[0]
         else:
             return _in_layer(places, model, branch, set())
@@ -133,11 +130,18 @@ def _own_variables(places: Places, layer: Holder, saved: dict[str, str]) -> None
         places.pairs.append((layer.own_state, others.get(OWN_STATE) or min(others.values())))
         saved = {key: name for key, name in saved.items() if key not in others}
     saved.pop(OWN_STATE, None)
-    if saved.keys() == layer.stored.keys():
+    if saved.keys() == layer.stored.keys() and not _lacks_a_part(places, layer, saved):
         places.pairs += [(layer.stored[key], name) for key, name in saved.items()]
         places.implied.update(layer.implied if saved else ())
-    elif saved:  # with a variable more or less, numbers mean nothing
+    elif saved:  # with other variables, numbers mean nothing
         places.beside |= dict.fromkeys(layer.stored.values(), min(saved.values()))
+
+
+def _lacks_a_part(places: Places, layer: Holder, saved: dict[str, str]) -> bool:
+    """As many variables need not be the same ones: a norm may have only gamma, or only beta."""
+    labels = (places.source.note(name).label or "" for name in saved.values())
+    lacking = {part for label in labels for part in places.switched_off.get(_ending(label)[0], ())}
+    return any(_ending(name)[1] in lacking for name in layer.stored.values())
 
 
 def _in_item(places: Places, item: Any, branch: Branch, seen: set[str]) -> None:
@@ -158,6 +162,9 @@ def _in_item(places: Places, item: Any, branch: Branch, seen: set[str]) -> None:
         classes = each.classes if isinstance(each, Holder) else ["container"]
         if _held(each) and (kind := next((c for c in classes if c in saved), "")):
             live.setdefault(kind, []).append(each)
+    for kind in saved.keys() - live.keys() if isinstance(item, list) else ():
+        tensors = [name for each in saved[kind].values() for name in each.tensors]
+        places.other_classes.setdefault(kind, []).extend(tensors)
     for kind, items in live.items():
         # Some versions of Keras count a layer that they have stored elsewhere, and some don't.
         if len(items) != max(saved[kind]) + 1:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 
+from weightpack._core.addresses import address_of
 from weightpack._core.errors import UsageError, some
 from weightpack._restore.places import Branch, Places
 from weightpack._roles.objects import Graph, Node, Path
@@ -38,6 +39,19 @@ def locate(places: Places, graph: Graph) -> Places:
     return winner
 
 
+def _without_stray_counts(places: Places) -> list[tuple[str, str]]:
+    """A place in the list of all variables counts only for a variable that has no other.
+
+    That list holds random seeds too, so a dropout layer more or less shifts it.
+    """
+
+    def is_counted(tensor: str) -> bool:
+        return address_of(places.source.note(tensor)).path[-2:-1] == ("variables",)
+
+    placed = {ours for ours, theirs in places.pairs if not is_counted(theirs)}
+    return [(o, t) for o, t in places.pairs if not (o in placed and is_counted(t))]
+
+
 def _score(places: Places) -> tuple[int, int]:
     source, target = places.source, places.target
     weights = [pair for pair in places.pairs if source.note(pair[1]).role == "weight"]
@@ -60,6 +74,7 @@ class _Follower:
     def __call__(self, node: Node, branch: Branch) -> Places:
         places = self._blank.anew()
         self._follow(places, node, branch)
+        places.pairs = _without_stray_counts(places)
         return places
 
     def _follow(self, places: Places, node: Node, branch: Branch) -> None:

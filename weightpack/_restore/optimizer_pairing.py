@@ -26,11 +26,13 @@ def needs(plan: Plan, saved: list[OptimizerState]) -> dict[str, Need]:
             weights = [*everything, *(w for w in origins if origins[w] in trained)]
         elif namesake is None and not has_strangers:
             continue
-        elif not (weights := (namesake and _trained_by(namesake, plan, everything, models)) or []):
-            raise UsageError(
-                f"{plan.source.origin} does not say which weights {name!r} trains. "
-                "Build that optimizer first: optimizer.build(model.trainable_variables)."
-            )
+        else:
+            weights = _trained_by(namesake, plan, everything, models) if namesake else []
+            if not weights:
+                raise UsageError(
+                    f"{plan.source.origin} does not say which weights {name!r} trains. "
+                    "Build that optimizer first: optimizer.build(model.trainable_variables)."
+                )
         kept: dict[str, dict[str, str]] = {}
         for state in (s for s in saved if s.kind == target.optimizers[name].kind):
             for (weight, word), tensor in state.by_weight.items():
@@ -162,7 +164,8 @@ def choose(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -
     ]
     fitting = list(filter(may_have, (Match(saved, ours, classes) for saved in candidates)))
     for clue in clues:
-        fitting = list(filter(clue, fitting)) or fitting if len(fitting) > 1 else fitting
+        if len(fitting) > 1:
+            fitting = list(filter(clue, fitting)) or fitting
     is_doubtful = len(fitting) > 1 and fitting[0].is_same_family
     if is_doubtful and (ours.slots or len({m.saved.value("step") for m in fitting}) > 1):
         raise UsageError(

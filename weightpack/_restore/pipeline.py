@@ -9,6 +9,7 @@ from weightpack._edits.renaming import Rename
 from weightpack._layouts.layers import split_path
 from weightpack._optimizers.state import states
 from weightpack._restore import optimizer_pairing, pairing, training, weights, wholeness
+from weightpack._restore.places import Places
 from weightpack._restore.plan import Plan
 from weightpack._restore.report import Report
 from weightpack._restore.source import Source
@@ -75,24 +76,31 @@ def _planned(source: Source, target: Target, options: Options) -> Plan:
     wholeness.check(plan)
     plan.target = target.prepared(optimizer_pairing.needs(plan, states(source.contents)))
     training.plan_training(plan, paired.pairs, options.reset_optimizer)
-    _name_causes(plan)
+    _name_causes(plan, paired.places)
     return plan
 
 
-def _name_causes(plan: Plan) -> None:
+def _name_causes(plan: Plan, places: Places) -> None:
     source, target = plan.source, plan.target
     spare = [name for name in source.contents.named("weight") if name not in plan.used]
     if spare and target.unbuilt_layers:
         cause = f"The layers {some(target.unbuilt_layers)} get nothing: they are not built yet."
         plan.warnings.append(cause)
         plan.hints.append(cause)
+    strangers = [kind for kind, names in places.other_classes.items() if set(names) & set(spare)]
+    if strangers and plan.report.missing:
+        plan.hints.append(
+            "It lists its layers class by class, and the target has no layer of class "
+            f"{some(sorted(strangers))} there. Use the same classes, or pair them with rename=."
+        )
     if source.made_up.intersection(spare):
         plan.hints.append(
             "It calls its layers only by class and counter, as in `dense_1`, which says nothing of "
             "which is which. Pair them with rename=."
         )
     layout = source.contents.layout
-    if spare and layout in weights.FRAMEWORKS and layout != target.contents.layout:
+    is_foreign = layout != target.contents.layout
+    if spare and plan.report.missing and is_foreign and layout in weights.FRAMEWORKS:
         plan.hints.append(
             f"It has {weights.FRAMEWORKS[layout]}'s layout, which is converted for each layer "
             "whose name matches."

@@ -11,12 +11,16 @@ from typing import NamedTuple, TypeVar
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
+from weightpack._formats.keras import config
 from weightpack._restore.source import OWN_STATE
 
 Item = TypeVar("Item")
 
 # What preprocessing layers keep. One generation of Keras counts it as weights, and another not.
 _ADAPTED = re.compile(rf"\b(summary|idf_weights|num_documents|table-\w+|{OWN_STATE})\b")
+
+# Settings of Keras layers, and the part that each leaves out when it is false.
+_SWITCHES = {"center": "beta", "scale": "gamma"}
 
 
 @dataclass
@@ -73,6 +77,19 @@ class Places:
     own_states: dict[str, dict[str, str]] = field(default_factory=dict)
     """For such a variable, the tensors that belong in it, by their keys."""
     doubts: list[Doubt] = field(default_factory=list)
+    other_classes: dict[str, list[str]] = field(default_factory=dict)
+    """The tensors of layers whose class the target's list of layers does not have, by class."""
+
+    @cached_property
+    def switched_off(self) -> dict[str, set[str]]:
+        """By a layer's name, the parts that the source's Keras configuration says it lacks."""
+        found: dict[str, set[str]] = {}
+        for layer in config.objects(config.dig(self.source.metadata, "keras", "model_config")):
+            settings = layer["config"]
+            off = {part for switch, part in _SWITCHES.items() if settings.get(switch) is False}
+            name = str(settings.get("name"))
+            found[name] = found.get(name, off) & off  # nested models may repeat a name
+        return found
 
     def anew(self) -> Places:
         return Places(self.source, self.target)

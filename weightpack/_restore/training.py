@@ -48,7 +48,8 @@ def _state(
     match = resumed.get(note.optimizer) if note.optimizer else next(iter(resumed.values()), None)
     is_setting = note.quantity in HYPERPARAMETERS or note.quantity in settings
     is_optimizers = not is_setting and (note.optimizer is not None or note.quantity in POWERS)
-    if paired and (match or not is_optimizers or not (reset or live.named("slot"))):
+    goes_with_fresh_slots = is_optimizers and not match and (reset or live.named("slot"))
+    if paired and not goes_with_fresh_slots:
         plan.load(name, plan.source.value(paired))
     elif not is_optimizers and note.quantity != "global_step":
         return  # seeds, metrics and hyperparameters may stay as they are
@@ -56,12 +57,14 @@ def _state(
         _counter(plan, match, name)
     elif note.optimizer is not None or reset:
         plan.reset(name)  # with its slots, of which the report has told
-    elif (
-        step := OptimizerState(plan.source.contents, None).value("global_step")
-    ) and not is_optimizers:
+    elif not is_optimizers and (step := _global_step(plan)):
         plan.put_number(name, step)
     else:
         _start_afresh(plan, name, as_asked=False)
+
+
+def _global_step(plan: Plan) -> float | None:
+    return OptimizerState(plan.source.contents, None).value("global_step")
 
 
 def _start_afresh(plan: Plan, name: str, as_asked: bool) -> None:
@@ -115,9 +118,10 @@ def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) 
         elif match.saved.slots:
             lack += " for these weights. If some were frozen when it was saved, freeze them now"
     family = described and described.family
-    if not plan.strict or (not ours.slots and family and not family.counts_steps):
-        is_lost = bool(ours.members or match)
-        plan.warnings += [f"{lack}. So the optimizer starts afresh."] * is_lost
+    is_stateless = not ours.slots and family and not family.counts_steps
+    if is_stateless or not plan.strict:
+        if ours.members or match:
+            plan.warnings.append(f"{lack}. So the optimizer starts afresh.")
     elif ours.slots:
         plan.hints.append(f"{lack}.")
     else:
@@ -213,18 +217,16 @@ def _counter(plan: Plan, match: Match, name: str) -> None:
     found = [match.tied(recipe.sources[0], note)] if recipe else saved.scalars(quantity)
     found = list(filter(None, found or [match.by_position.get(name)]))
     number: float | None = None
-    if (
-        saved.was_not_built
-        or _is_orphan(plan, name)
-        or (recipe and _had_no_gradient(plan, match, name))
-    ):
+    never_counted = saved.was_not_built or (recipe and _had_no_gradient(plan, match, name))
+    if never_counted or _is_orphan(plan, name):
         return plan.reset(name)
+    is_shared_number = not (recipe or live.tensors[name].shape or name in plan.target.flexible)
     if quantity in ("step", "wrapper_step", "global_step") and not (recipe and found):
         stated = None if quantity == "step" else saved.value(quantity)
         number = saved.steps_done(settings) if stated is None else stated
         if number is None and match.family and not match.family.counts_steps:
             number = saved.contents.step or 0
-    elif len(found) == 1 and (recipe or live.tensors[name].shape or name in plan.target.flexible):
+    elif len(found) == 1 and not is_shared_number:
         plan.load(name, plan.source.value(found[0] or ""))
         return None
     elif found:

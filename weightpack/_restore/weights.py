@@ -131,11 +131,12 @@ class _Finder:
         self._compare_settings(layer, found)
         if stated is None:
             self._doubt_layout(layer, by_word, as_stored)
-        converted = None
-        if not (
-            layout == self._layout and (fits or stated == "given" or self._is_torch_guess(stated))
-        ):
-            converted = self._converted(layer, by_word, layout or self._layout)
+        goes_as_stored = layout == self._layout and (
+            fits or stated == "given" or self._is_torch_guess(stated)
+        )
+        converted = (
+            None if goes_as_stored else self._converted(layer, by_word, layout or self._layout)
+        )
         values = converted or {n: self._unconverted(layer, v, layout) for n, v in as_stored.items()}
         for name in self._transforms.keys() & values.keys():
             others = (self._converted(layer, by_word, other) or {} for other in LAYOUTS)
