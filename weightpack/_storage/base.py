@@ -131,8 +131,12 @@ class Location(ABC):
         matches = filter(None, map(pattern.fullmatch, self.parent.names() or ()))
         return [match for match in matches if match["prefix"] == self.name]
 
-    def member(self, name: str) -> Location:
-        """A file in this folder whose name came from another file, and so is not trusted."""
+    def member(self, name: str, *, follow_links: bool = False) -> Location:
+        """A file in this folder whose name came from another file, and so is not trusted.
+
+        With `follow_links` a symbolic link may lead out of the folder, though the name may not.
+        The caller must then prove that what it finds is the file that it expected.
+        """
         parts = name.replace("\\", "/").split("/")
         if not parts[0] or ".." in parts or "\0" in name or name[1:2] == ":":
             raise damaged(self, f"it refers to {name!r}, which is outside its folder")

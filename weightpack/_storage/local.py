@@ -65,10 +65,10 @@ class LocalLocation(Location):
         shown = name if self.shown == "." else os.path.join(self.shown, name)
         return self._derive(os.path.join(self.path, name), shown)
 
-    def member(self, name: str) -> Location:
+    def member(self, name: str, *, follow_links: bool = False) -> Location:
         member = super().member(name)
         assert isinstance(member, LocalLocation)
-        member._root = self.path
+        member._root = "" if follow_links else self.path
         return member
 
     def is_file(self) -> bool:
