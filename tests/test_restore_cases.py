@@ -66,3 +66,18 @@ def test_a_refusal_names_the_class_that_the_target_lacks(tmp_path):
         rename={layer.name: to.name for layer, to in zip(old.layers, new.layers, strict=True)},
     )
     np.testing.assert_array_equal(new(X), old(X))
+
+
+@pytest.mark.parametrize("generation", [2, 3])
+def test_layers_that_are_grouped_otherwise_are_not_swapped(tmp_path, generation):
+    keras, path = keras_of(generation), str(tmp_path / "model.keras")
+
+    def layers():
+        return [chain(keras, keras.layers.Dense(3), keras.layers.Dense(3)), keras.layers.Dense(3)]
+
+    old, same = chain(keras, *layers()), chain(keras, *layers())
+    old.save(path)
+    wp.tf.restore(path, same)
+    np.testing.assert_array_equal(same(X), old(X))
+    with refused("in another order"):
+        wp.tf.restore(path, chain(keras, *reversed(layers())))

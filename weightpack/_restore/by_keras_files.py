@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightpack._core.errors import UsageError, some
+from weightpack._formats.keras import config
 from weightpack._restore.places import Branch, Places
 from weightpack._restore.source import OWN_STATE
 from weightpack._restore.target import Holder
@@ -91,6 +92,28 @@ def in_store(places: Places, model: Holder) -> None:
             model = ours[0]
         else:
             return _in_layer(places, model, branch, set())
+
+
+def out_of_order(places: Places, model: Holder) -> list[str]:
+    """The variables of layers that a saved `Sequential` had at another place in its chain.
+
+    The weights are stored class by class, so only the configuration has the whole order.
+    """
+    saved = config.dig(places.source.metadata, "keras", "model_config")
+    layers, root = config.dig(saved, "config", "layers"), Branch.of(places.source, "store")
+    is_chain = config.dig(saved, "class_name") == "Sequential" and model.classes[0] == "sequential"
+    if not is_chain or not isinstance(layers, list):
+        return []
+    lists = (root.children[name] for name in stores.LAYER_LISTS if name in root.children)
+    stored = {stores.stem(group) for each in lists for group in each.children}
+    classes = (stores.stem(stores.snake_case(str(config.dig(x, "class_name")))) for x in layers)
+    theirs = [kind for kind in classes if kind in stored]
+    kinds = ((layer, next((c for c in layer.classes if c in stored), "")) for layer in model.layers)
+    ours = {layer: kind for layer, kind in kinds if kind}
+    if sorted(theirs) != sorted(ours.values()):
+        return []
+    moved = (layer for layer, kind in zip(ours, theirs, strict=True) if ours[layer] != kind)
+    return [name for layer in moved for name in layer.variables]
 
 
 def _wrapped(branch: Branch) -> Branch | None:

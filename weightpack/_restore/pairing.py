@@ -52,6 +52,13 @@ def pair(source: Source, target: Target, use_structure: bool) -> Pairing:
     }
     guessed = {o for o in (*placed, *places.beside) if o not in sure and o not in explicit}
     doubts = [_described(source, d) for d in places.doubts if guessed.intersection(d.variables)]
+    model = target.structure and target.structure.model
+    moved = by_keras_files.out_of_order(places, model) if model else []
+    if moved := [name for name in moved if name in guessed]:
+        doubts.append(
+            f"{source.origin} has its classes of layers in another order than the target. Taken "
+            f"class by class, {some(moved, 2)} may get another layer's values"
+        )
     return Pairing(places, rest | placed | explicit, went_by_structure=True, doubts=doubts)
 
 
