@@ -236,7 +236,11 @@ def describe(module: Any, optimizer: Any) -> Live:
             live.spellings[name] = [name.removeprefix("module.")]
         if is_lazy(value):  # it takes its shape from what it is given
             live.flexible.add(name)
-            if optimizer is not None:
+            # PyTorch's own loader leaves a lazy instance norm unable to run.
+            owner = module.get_submodule(name.rpartition(".")[0])
+            if optimizer is not None or isinstance(
+                owner, torch.nn.modules.instancenorm._InstanceNorm
+            ):
                 raise _no_storage(name)
         elif name in live.flexible:
             live.optional[name] = f"has nothing for {name!r}, which stays as it is."
