@@ -154,3 +154,14 @@ def test_summaries_of_a_run(tmp_path):
     assert means == pytest.approx({s: random(999, seed=s).mean() for s in (2, 10)}, abs=1e-6)
     _, last = events.Histograms("w/histogram")
     assert last.histogram_value.bucket == np.histogram(random(999, seed=10), 30)[0].tolist()
+
+
+def test_a_running_tensorboard_sees_a_new_step_after_a_prune(tmp_path):
+    run = wp.CheckpointManager(tmp_path / "run", keep_last=2)
+    (tmp_path / "log").mkdir()
+    events = EventAccumulator(str(tmp_path / "log"))
+    for step in range(1, 5):
+        run.save(step, {"w": random(3, seed=step)})
+        summaries(tmp_path / "run", tmp_path / "log")
+        assert events.Reload().Scalars("w/mean")[-1].step == step
+    assert len(list((tmp_path / "log").iterdir())) == 1

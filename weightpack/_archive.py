@@ -50,6 +50,10 @@ class _ByName(Mapping[str, _Value]):
     def __contains__(self, name: object) -> bool:
         return name in self._contents.tensors
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """Unlike a failed lookup, this spends no time on what else might have been meant."""
+        return self[name] if name in self else default  # noqa: SIM401
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._contents.tensors)
 

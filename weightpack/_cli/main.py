@@ -2,7 +2,7 @@
 
 import gc
 import io
-import signal
+import os
 import sys
 import warnings
 from typing import Any, NoReturn
@@ -12,6 +12,7 @@ import click
 from weightpack import __version__
 from weightpack._cli import inspecting, runs, writing
 from weightpack._cli.output import tell
+from weightpack._cli.signals import end_on_signals
 from weightpack._core.errors import WeightpackError, WeightpackWarning
 
 _ERROR, _INTERRUPTED = 2, 130
@@ -44,12 +45,16 @@ for command in (
 
 
 def main() -> NoReturn:
+    # A closed stream's number would go to the next file that we open, and so would its text.
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(null)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     warnings.simplefilter("always", WeightpackWarning)
     warnings.showwarning = _show_warning
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too leaves no litter
+    end_on_signals()
     gc.set_threshold(200_000)  # many small tensors are many objects, and none of them is garbage
     try:
         sys.exit(weightpack.main(prog_name="weightpack", standalone_mode=False))

@@ -1,7 +1,7 @@
 """Tables, sizes, JSON and the progress bar. Whatever came from a file is printed as text."""
 
 import json
-import sys
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,12 +17,19 @@ _WIDEST_PADDING = 120
 
 
 def say(text: str) -> None:
-    click.echo(printable(text))
+    _write(printable(text) + "\n")
 
 
 def tell(text: str) -> None:
     """On stderr, since it is no result."""
-    click.echo(printable(text), err=True)
+    _write(printable(text) + "\n", is_result=False)
+
+
+def _write(text: str, is_result: bool = True) -> None:
+    try:
+        click.echo(text, nl=False, err=not is_result)
+    except BrokenPipeError:  # nobody reads on, but the work and its exit status still count
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1 if is_result else 2)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
@@ -30,11 +37,11 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     cells = [list(map(printable, row)) for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*cells, strict=True)]
     layout = "  ".join(f"{{:{'>' if n in right else '<'}{w}}}" for n, w in enumerate(widths))
-    click.echo("".join(f"{layout.format(*row).rstrip()}\n" for row in cells), nl=False)
+    _write("".join(f"{layout.format(*row).rstrip()}\n" for row in cells))
 
 
 def as_json(value: Any) -> None:
-    click.echo(json.dumps(value))
+    _write(json.dumps(value) + "\n")
 
 
 def number(value: float | None) -> str:
@@ -77,7 +84,7 @@ def progress_bar(verb: str) -> Iterator[None]:
         bar.start()
         return partial(bar.advance, bar.add_task(verb, total=total))
 
-    token = progress.observer.set(start if sys.stderr.isatty() else None)
+    token = progress.observer.set(start if os.isatty(2) else None)
     try:
         yield
     finally:

@@ -35,7 +35,8 @@ _SIGNATURES = {
         "a graph in text form",
         "Open the checkpoint that goes with it, or the graph in binary form.",
     ),
-    rb"\x0a.{1,3}(\x12.{1,3}\x0a|\x0a.{1,40}\x12.{1,3}\x0a)": (
+    # It starts with the list of the ops that it uses, each with a capital.
+    rb"\x0a.{1,3}(\x0a.{1,40})?\x12.{1,3}\x0a.{1,2}\x0a.[A-Z_]\w+[\x0a\x12\x1a\x22]": (
         "a MetaGraph (.meta), which holds no weights",
         "Open the checkpoint that goes with it.",
     ),

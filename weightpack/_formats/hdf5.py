@@ -74,7 +74,7 @@ class Dataset(Tensor):
             # Whole rows of chunks, where they fit, so that no chunk is inflated twice.
             row = dataset.nbytes // dataset.shape[0] * dataset.chunks[0] if dataset.chunks else 1
             slab_size = min(row * max(1, CHUNK_BYTES // row), _LARGEST_SLAB)
-            for index in slabs(dataset.shape, slab_size // dataset.dtype.itemsize):
+            for index in slabs(dataset.shape, max(1, slab_size // dataset.dtype.itemsize)):
                 slab = np.asarray(dataset[index])
                 if slab.dtype.byteorder == ">":
                     slab = slab.astype(slab.dtype.newbyteorder("<"))
@@ -136,7 +136,8 @@ def _tensor(item: Any, path: str, region: Region) -> Tensor | None:
             raise _leads_out(region, path)
     if (sizes := item.shape) is None:
         return None
-    shape = limits.checked_shape(file, path, sizes)
+    stored, inner_sizes = stored.subdtype or (stored, ())  # each element may itself be an array
+    shape = limits.checked_shape(file, path, (*sizes, *inner_sizes))
     if stored.kind in "OS":
         return (
             _strings(h5py.Dataset(item), path, region) if h5py.check_string_dtype(stored) else None
@@ -153,7 +154,7 @@ def _tensor(item: Any, path: str, region: Region) -> Tensor | None:
         return None
     if dtype is STRING:  # ours, but only the header knows its shape
         dtype = dtypes.BY_NAME["uint8"]
-    if offset is None or item.get_type() != h5py.h5t.py_create(stored, logical=True):
+    if offset is None or item.get_type() != h5py.h5t.py_create(item.dtype, logical=True):
         return Dataset(region, path, dtype, shape)
     tensor = Stored(file, region.start + offset, path, dtype, shape)
     file.require(tensor.offset, tensor.nbytes)

@@ -5,14 +5,18 @@ keeps the weightpack header there, so that roles and checksums survive.
 """
 
 import json
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from weightpack._core import dtypes, limits, plain_json
 from weightpack._core.contents import Contents, Layout
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged, some, warn
-from weightpack._core.tensor import Tensor
+from weightpack._core.tensor import Bytes, Tensor, bytes_of
 from weightpack._formats import header
 from weightpack._formats.stored import Stored, WriteOptions, check_within_files, pour
 from weightpack._storage import File, Location
@@ -24,11 +28,29 @@ _CODES = {
     "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
     "float16": "F16", "float32": "F32", "float64": "F64", "bfloat16": "BF16", "bool": "BOOL",
     "float8_e5m2": "F8_E5M2", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0",
-    "complex64": "C64",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e4m3fnuz": "F8_E4M3FNUZ", "complex64": "C64",
 }  # fmt: skip
 _DTYPES = {code: dtypes.BY_NAME[name] for name, code in _CODES.items()}
+_FOUR_BITS = "F4"
 _LAYOUTS: dict[str, Layout] = {"pt": "torch", "tf": "tf", "flax": "flax"}
 _FORMATS = {layout: word for word, layout in _LAYOUTS.items()}
+
+
+class _Nibbles(Tensor):
+    """Two elements to a byte, the low half first. A payload gives each a byte of its own."""
+
+    __slots__ = ("stored",)
+
+    def __init__(self, stored: Stored, shape: Shape) -> None:
+        super().__init__(dtypes.BY_NAME["float4_e2m1fn"], shape)
+        self.stored = stored
+
+    def announce(self) -> None:
+        self.stored.announce()
+
+    def chunks(self) -> Iterator[Bytes]:
+        for pairs in self.stored.values():
+            yield bytes_of(np.stack([pairs & 0x0F, pairs >> 4], axis=-1))
 
 
 def matches(head: bytes) -> bool:
@@ -52,6 +74,8 @@ def read(file: File) -> Contents:
     ours = metadata.pop("weightpack", None)
     layout = _LAYOUTS.get(metadata.get("format", ""))
     plain = Contents(dict(tensors), format="plain safetensors", metadata=metadata, layout=layout)
+    for name in (name for name, fields in index.items() if fields["dtype"] == _FOUR_BITS):
+        plain.tensors[name] = _Nibbles(tensors[name], tuple(index[name]["shape"]))
     return plain if ours is None else _with_header(plain, ours, file, tensors)
 
 
@@ -63,6 +87,7 @@ def _with_header(plain: Contents, text: str, file: File, stored: dict[str, Store
     ours = header.decode(text.encode(errors="replace"), file, "safetensors", open_tensor)
     described = [{n: t.describe() for n, t in c.tensors.items()} for c in (ours, plain)]
     if described[0] == described[1]:
+        ours.metadata |= {key: value for key, value in plain.metadata.items() if key != "format"}
         return ours
     warn(f"{file} was changed by another tool, so it opens without its roles and checksums.")
     return plain
@@ -74,6 +99,8 @@ def _tensor(file: File, start: int, name: str, fields: Any) -> Stored:
             pass
         case _:
             raise damaged(file, f"expected a dtype, a shape and a range for tensor {name!r}")
+    if code == _FOUR_BITS and not (count := math.prod(limits.checked_shape(file, name, sizes))) % 2:
+        code, sizes = "U8", [count // 2]
     if code not in _DTYPES:
         raise UnsupportedError(
             f"{file}: tensor {name!r} has the dtype {code!r:.20}. We read {', '.join(_DTYPES)}."
@@ -110,9 +137,7 @@ def _storable(contents: Contents, destination: Location) -> Contents:
     unfit = [
         name
         for name, tensor in contents.tensors.items()
-        if tensor.dtype.name not in _CODES
-        or name == _METADATA
-        or name.encode(errors="replace").decode() != name
+        if tensor.dtype.name not in _CODES or name == _METADATA or not _is_text(name)
     ]
     if needed := [name for name in unfit if contents.note(name).role != "state"]:
         raise UnsupportedError(
@@ -125,6 +150,10 @@ def _storable(contents: Contents, destination: Location) -> Contents:
     return replace(
         contents, tensors={n: t for n, t in contents.tensors.items() if n not in left_out}
     )
+
+
+def _is_text(*values: object) -> bool:
+    return all(isinstance(v, str) and v.encode(errors="replace").decode() == v for v in values)
 
 
 def _index(contents: Contents, order: list[str], checksums: dict[str, int]) -> bytes:
@@ -142,7 +171,11 @@ def _index(contents: Contents, order: list[str], checksums: dict[str, int]) -> b
         header.entry(contents, name, 0, checksums[name], name, index[name]["data_offsets"][0])
         for name in contents.tensors
     ]
-    metadata = {"weightpack": header.encode(contents, entries).decode()}
+    # Other readers see only strings, and go by `format` for the layout.
+    metadata = {key: value for key, value in contents.metadata.items() if _is_text(key, value)}
+    metadata["weightpack"] = header.encode(contents, entries).decode()
+    if metadata.get("format") in _LAYOUTS:
+        del metadata["format"]
     if contents.layout in _FORMATS:
         metadata["format"] = _FORMATS[contents.layout]
     text = json.dumps({_METADATA: metadata, **index}, separators=(",", ":")).encode()

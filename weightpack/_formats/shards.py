@@ -1,10 +1,11 @@
 """A JSON index whose `weight_map` names the files of one model: Keras's, or safetensors."""
 
 import re
+from contextlib import suppress
 
 from weightpack._core import layouts, plain_json
 from weightpack._core.contents import Contents
-from weightpack._core.errors import NotFoundError, damaged, some
+from weightpack._core.errors import NotFoundError, UsageError, WeightpackError, damaged, some
 from weightpack._core.tensor import Tensor
 from weightpack._formats import diagnosis, hdf5, safetensors
 from weightpack._formats.keras import store
@@ -20,21 +21,16 @@ def read(index: File) -> Contents:
     listed = plain_json.parse_object(index.location.read_whole(), index).get("weight_map")
     if not isinstance(listed, dict):
         raise damaged(index, "expected an object as its weight_map")
-    files = [
-        f for value in listed.values() for f in (value if isinstance(value, list) else [value])
-    ]
+    files: dict[str, set[str]] = {}
+    for tensor, value in listed.items():
+        for file_name in value if isinstance(value, list) else [value]:
+            files.setdefault(str(file_name), set()).add(tensor)
     tensors: dict[str, Tensor] = {}
     layer_names: dict[str, str] = {}
     parts: list[Contents] = []
     is_keras = False
-    for name in dict.fromkeys(map(str, files)):
-        location = index.location.parent.member(name)
-        if not location.is_file():
-            raise NotFoundError(
-                f"{location} is missing, and {index} lists it. "
-                "Copy or download all the shards into one folder."
-            )
-        file = location.open()
+    for name, expected in files.items():
+        file = _shard(index, name, expected)
         diagnosis.refuse_placeholder(file)
         if safetensors.matches(file.peek(0, 16)):
             parts.append(safetensors.read(file))
@@ -59,3 +55,22 @@ def read(index: File) -> Contents:
     naming.infer(contents)
     layouts.assign(contents, layouts.known_in(parts))
     return contents
+
+
+def _shard(index: File, name: str, expected: set[str]) -> File:
+    location = index.location.parent.member(name)
+    if not location.is_file():
+        raise NotFoundError(
+            f"{location} is missing, and {index} lists it. "
+            "Copy or download all the shards into one folder."
+        )
+    try:
+        return location.open()
+    except UsageError:
+        # The Hugging Face cache has a link for each file. It may lead to the shard, and no further.
+        with suppress(WeightpackError):
+            file = index.location.parent.member(name, follow_links=True).open()
+            is_safetensors = safetensors.matches(file.peek(0, 16))
+            if is_safetensors and safetensors.read(file).tensors.keys() == expected:
+                return file
+        raise

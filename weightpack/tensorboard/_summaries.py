@@ -1,5 +1,6 @@
 """Writes each weight's mean and histogram, for each step of a run."""
 
+import re
 import struct
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from weightpack._storage import PathLike, StorageOptions, locate
 
 # TensorBoard follows only the last file by name, which must stay that of a live run.
 _FILE = "events.out.tfevents.0000000000.weightpack"
+_OURS = re.compile(re.escape(_FILE) + r"(\.\d{9})?")
 _BINS = 30
 
 
@@ -38,7 +40,11 @@ def summaries(
     sources: dict[int | None, Source] = {
         step: location.address for step, location in steps_of(source, pattern, storage_options)
     }
-    with (locate(logdir, storage_options) / _FILE).commit_file(replace=True) as sink:
+    folder = locate(logdir, storage_options)
+    earlier = [name for name in folder.names() or () if _OURS.fullmatch(name)]
+    # A running TensorBoard reads on from where it was in a file, so each call needs a new one.
+    number = int(earlier[-1].removeprefix(_FILE)[1:] or 0) + 1 if earlier else 0
+    with (folder / (f"{_FILE}.{number:09}" if number else _FILE)).commit_file(replace=True) as sink:
         sink.write(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
         for step, one in (sources or {None: source}).items():
             try:
@@ -51,6 +57,8 @@ def summaries(
             written.append(event.step)
         if not written:
             raise problems[-1]
+    for name in earlier:
+        (folder / name).remove()
     for problem in problems:
         warn(f"Left out a step. {problem}")
     return written

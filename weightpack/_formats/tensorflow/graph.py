@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, DType, Shape
-from weightpack._core.errors import DamagedError, damaged, some, warn
+from weightpack._core.errors import DamagedError, WeightpackError, damaged, some, warn
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats.tensorflow import messages, tensor_proto, wire
 from weightpack._storage import File
@@ -17,6 +18,7 @@ _NAME, _OP, _ATTRIBUTE = 1, 2, 5
 _KEY, _VALUE, _TENSOR = 1, 2, 8
 _FUNCTION, _SIGNATURE, _BODY = 1, 1, 3
 _META_GRAPHS, _GRAPH_DEF = 2, 2
+_LARGE_CONSTANT_BYTES = 4096
 
 
 class _Constant(Tensor):
@@ -62,6 +64,27 @@ def read_saved_model(file: File) -> Contents | None:
         return None
     contents = _constants(graph, file)
     return contents if any(map(_could_be_weight, contents.tensors.values())) else None
+
+
+def warn_of_constants(file: File) -> None:
+    """For a SavedModel with variables, whose graph may hold more weights."""
+    with suppress(WeightpackError):  # the variables can be read without it
+        graph = wire.one(wire.one(_whole(file), _META_GRAPHS, file), _GRAPH_DEF, file)
+        nodes = (node for _, node in _nodes(graph, file) if len(node) >= _LARGE_CONSTANT_BYTES)
+        constants = {
+            messages.text(wire.one(n, _NAME, file)): n
+            for n in nodes
+            if bytes(wire.one(n, _OP, file)) == b"Const"
+        }
+        tensors = {name: _constant(node, name, file) for name, node in constants.items()}
+        if large := [
+            name for name, tensor in tensors.items() if tensor and _could_be_weight(tensor)
+        ]:
+            warn(
+                f"{file} holds large constants, which are left out: {some(large)}. To get them, "
+                "freeze the model in TensorFlow (convert_variables_to_constants_v2), and open the "
+                "graph that it gives."
+            )
 
 
 def _whole(file: File) -> memoryview:
