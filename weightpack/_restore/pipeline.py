@@ -9,6 +9,7 @@ from weightpack._edits.renaming import Rename
 from weightpack._layouts.layers import split_path
 from weightpack._optimizers.state import states
 from weightpack._restore import optimizer_pairing, pairing, training, weights, wholeness
+from weightpack._restore.layer_values import FRAMEWORKS
 from weightpack._restore.places import Places
 from weightpack._restore.plan import Plan
 from weightpack._restore.report import Report
@@ -18,7 +19,7 @@ from weightpack._sources import Source as Given
 from weightpack._sources import opened
 from weightpack._storage import StorageOptions
 
-_CHOICES = {"layout": (None, *weights.FRAMEWORKS), "match": ("auto", "name")}
+_CHOICES = {"layout": (None, *FRAMEWORKS), "match": ("auto", "name")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +101,8 @@ def _name_causes(plan: Plan, places: Places) -> None:
         )
     layout = source.contents.layout
     is_foreign = layout != target.contents.layout
-    if spare and plan.report.missing and is_foreign and layout in weights.FRAMEWORKS:
+    if spare and plan.report.missing and is_foreign and layout in FRAMEWORKS:
         plan.hints.append(
-            f"It has {weights.FRAMEWORKS[layout]}'s layout, which is converted for each layer "
+            f"It has {FRAMEWORKS[layout]}'s layout, which is converted for each layer "
             "whose name matches."
         )

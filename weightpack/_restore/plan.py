@@ -56,6 +56,8 @@ class Plan:
         self.transformed: set[str] = set()
         self.implied: set[str] = set()
         """Variables that their layer sets by itself, as it loads the others."""
+        self.changed_settings: dict[str, list[str]] = {}
+        """For each change, such as of an epsilon, the layers that have it."""
         self.warnings: list[str] = []
         self.hints: list[str] = []
         """Causes to name, should it come to a refusal."""
