@@ -4,8 +4,10 @@ import threading
 from bisect import bisect_right
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
+
+from weightpack._storage.per_process import PerProcess
 
 Fetch = Callable[[int, int], bytes]
 """Gets the bytes from a start to an end. It also stands for the file that they are of."""
@@ -41,7 +43,8 @@ class ReadAhead:
         self._queue: deque[tuple[Fetch, int, int]] = deque()
         self._queued: Counter[tuple[Fetch, int]] = Counter()
         self._windows: deque[_Window] = deque()
-        self._pool: ThreadPoolExecutor | None = None
+        self._waiting: deque[tuple[Fetch, _Request]] = deque()
+        self._workers = 0
 
     def announce(self, fetch: Fetch, offset: int, size: int) -> None:
         with self._lock:
@@ -53,22 +56,44 @@ class ReadAhead:
         """At least one byte from `offset`, and at most `most`."""
         with self._lock:
             request = self._find(fetch, offset)
-        if request is None:
-            return memoryview(fetch(offset, offset + min(most, REQUEST_BYTES)))
-        try:
-            return memoryview(request.data.result())[offset - request.start :][:most]
-        except BaseException:
-            self.close()  # so that another try asks again
-            raise
+        if request is not None:
+            try:
+                return memoryview(request.data.result())[offset - request.start :][:most]
+            except CancelledError:  # by another reader of this store
+                pass
+            except BaseException:
+                self.close()  # so that another try asks again
+                raise
+        return memoryview(fetch(offset, offset + min(most, REQUEST_BYTES)))
 
     def close(self) -> None:
         with self._lock:
             self._queue.clear()
             self._queued.clear()
             self._windows.clear()
-            if self._pool is not None:
-                self._pool.shutdown(wait=False, cancel_futures=True)
-                self._pool = None
+            while self._waiting:
+                self._waiting.pop()[1].data.cancel()
+
+    def _start(self, fetch: Fetch, start: int, end: int) -> _Request:
+        request = _Request(start, end, Future())
+        self._waiting.append((fetch, request))
+        if self._workers < _THREADS:
+            # Not an executor, whose threads would keep the process waiting on a silent server.
+            threading.Thread(target=self._work, name="weightpack", daemon=True).start()
+            self._workers += 1
+        return request
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._workers -= 1
+                    return
+                fetch, request = self._waiting.popleft()
+            try:
+                request.data.set_result(fetch(request.start, request.end))
+            except BaseException as error:
+                request.data.set_exception(error)
 
     def _find(self, fetch: Fetch, offset: int) -> _Request | None:
         for age, window in enumerate(self._windows):
@@ -97,7 +122,6 @@ class ReadAhead:
             fetch, start, end = self._take()
             ranges.setdefault(fetch, []).append((start, end))
             size += end - start
-        self._pool = self._pool or ThreadPoolExecutor(_THREADS, "weightpack")
         window: _Window = {}
         spare = _WINDOW_BYTES  # for gaps
         for fetch, wanted in ranges.items():
@@ -109,7 +133,7 @@ class ReadAhead:
                     joined[-1][1], spare = max(joined[-1][1], end), spare - max(gap, 0)
                 else:
                     joined.append([start, end])
-            window[fetch] = [_Request(a, b, self._pool.submit(fetch, a, b)) for a, b in joined]
+            window[fetch] = [self._start(fetch, start, end) for start, end in joined]
         return window
 
 
@@ -119,14 +143,14 @@ class PageCache:
     def __init__(self, fetch: Fetch, size: int) -> None:
         self._fetch, self._size = fetch, size
         self._pages: OrderedDict[int, bytes] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = PerProcess(threading.Lock)
 
     def __reduce__(self) -> tuple[object, ...]:
         return PageCache, (self._fetch, self._size)
 
     def read(self, start: int, end: int) -> bytes:
         first, last = start // _PAGE, (end - 1) // _PAGE
-        with self._lock:
+        with self._lock.get():
             data = b"".join(self._page(number, last) for number in range(first, last + 1))
         return data[start - first * _PAGE : end - first * _PAGE]
 

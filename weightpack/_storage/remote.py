@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -17,11 +18,11 @@ from weightpack._core.errors import (
     printable,
 )
 from weightpack._storage.base import UNFINISHED, File, Location, Sink
+from weightpack._storage.failures import redacted
 from weightpack._storage.read_ahead import PageCache
-from weightpack._storage.stores import Status, Store, WebStore, redacted
+from weightpack._storage.stores import Status, Store
 from weightpack._storage.upload import upload
-
-_ATOMIC_UPLOADS = ("s3", "s3a", "gs", "gcs", "memory")
+from weightpack._storage.web import WebStore
 
 
 class RemoteLocation(Location):
@@ -30,11 +31,13 @@ class RemoteLocation(Location):
     def __init__(self, store: Store, url: str, path: str, query: str) -> None:
         self._store, self._url, self._path, self._query = store, url, path, query
         self._is_web = isinstance(store, WebStore)
+        self._claim: _Claim | None = None
 
     @classmethod
     def parse(cls, text: str, options: dict[str, Any]) -> RemoteLocation:
         if text.lower().startswith(("http://", "https://")):
-            url, mark, query = text.partition("?")  # a token in it is passed on to siblings
+            # A token in the query is passed on to siblings.
+            url, mark, query = text.partition("#")[0].partition("?")
             return cls(WebStore(text, options), url.rstrip("/"), url.rstrip("/"), mark + query)
         store = Store(text, options)
         return cls(store, text.rstrip("/"), store.root.rstrip("/"), "")
@@ -67,9 +70,11 @@ class RemoteLocation(Location):
 
     def __truediv__(self, name: str) -> RemoteLocation:
         part = quote(name, errors="surrogateescape") if self._is_web else name
-        return RemoteLocation(
+        inner = RemoteLocation(
             self._store, f"{self._url}/{part}", f"{self._path}/{part}", self._query
         )
+        inner._claim = self._claim
+        return inner
 
     def is_file(self) -> bool:
         return self._store.status(self._path + self._query, self) is not None
@@ -78,7 +83,7 @@ class RemoteLocation(Location):
         return self._store.names(self._path, self)
 
     def raise_if_refused(self) -> None:
-        if self._store.refusal is not None:
+        if self._store.was_refused:
             raise StorageError(
                 f"Can't read {self}: access was refused. Check the URL and the credentials."
             )
@@ -94,11 +99,11 @@ class RemoteLocation(Location):
         return RemoteFile(self, self._store, self._path + self._query, Status(size, None))
 
     def close(self) -> None:
-        self._store.read_ahead.close()
+        self._store.close()
 
     def commit_file(self, *, replace: bool, size: int = 0) -> AbstractContextManager[Sink]:
         self._check_writable()
-        if (not replace or self._store.protocol not in _ATOMIC_UPLOADS) and self.is_file():
+        if (not replace or not self._store.traits.is_atomic) and self.is_file():
             raise self.already_exists() if not replace else self._irreplaceable()
         return upload(self._store, self._path, self, size, replace)
 
@@ -106,29 +111,39 @@ class RemoteLocation(Location):
     def commit_folder(self, *, replace: bool) -> Iterator[Location]:
         """There is no rename, so the files go in place, and the caller's last one commits them."""
         self._check_writable()
-        marker = self / UNFINISHED
-        if marker.is_file():  # what a killed upload left
-            self.remove()
-        with marker.commit_file(replace=False) as sink:
-            sink.write(b"An upload to this folder has not finished.\n")
+        claim = _Claim(self)
+        was_unfinished = claim.marker.is_file()
+        # A killed upload can't be told from one that is going on, so the later writer takes over.
+        with upload(self._store, claim.marker._path, self, 0, was_unfinished) as sink:
+            sink.write(claim.text)
+        if was_unfinished:
+            self._remove(sparing=UNFINISHED)
+        elif any(not name.startswith(".") for name in self.names() or ()):
+            claim.marker.remove()  # another writer has finished since the caller looked
+            raise self.already_exists()
+        folder = RemoteLocation(self._store, self._url, self._path, self._query)
+        folder._claim = claim
         try:
-            yield self
+            yield folder
         except BaseException:
             with suppress(WeightpackError):
+                claim.check()
                 self.remove()
             raise
-        marker.remove()
+        claim.check()
+        claim.marker.remove()
 
     def create(self, size: int = 0) -> AbstractContextManager[Sink]:
-        return upload(self._store, self._path, self, size, replace=True)
+        check = self._claim.check if self._claim else lambda: None
+        return upload(self._store, self._path, self, size, replace=True, last_check=check)
 
     def sync(self, names: Iterable[str]) -> None:
         """An object is durable once its upload has been acknowledged."""
 
     def duplicate(self, target: Location) -> None:
         assert isinstance(target, RemoteLocation)
-        with self._store.explained(target, "write"):
-            self._store.fs.cp_file(self._path, target._path)
+        with self._store.explained(target, "write"), self._store.client() as fs:
+            fs.cp_file(self._path, target._path)
 
     def move(self, target: Location) -> None:
         for name in self.names() or ():
@@ -138,11 +153,32 @@ class RemoteLocation(Location):
             self.remove()
 
     def remove(self) -> None:
-        fs = self._store.fs
+        self._remove()
+
+    def _remove(self, sparing: str | None = None) -> None:
+        self._check_writable()
+        # By name and one by one: a client's `rm` takes a name for a pattern, and on an object
+        # store a file may have the name of a folder, whose contents are no part of it.
+        if self.is_file():
+            with (
+                suppress(NotFoundError),
+                self._store.explained(self, "delete"),
+                self._store.client() as fs,
+            ):
+                fs.rm_file(self._path)
+            return
         with suppress(NotFoundError), self._store.explained(self, "delete"):
-            # One by one, since `rm` would take a name for a pattern. The marker goes last.
-            for path in sorted(fs.find(self._path), key=lambda path: path.endswith(UNFINISHED)):
-                fs.rm_file(path)
+            with self._store.client() as fs:
+                fs.invalidate_cache()
+                paths = fs.find(self._path)
+            for path in sorted(paths, key=lambda path: path.endswith(UNFINISHED)):  # marker last
+                if posixpath.basename(path) != sparing:
+                    with suppress(FileNotFoundError), self._store.client() as fs:
+                        fs.rm_file(path)
+            if self._store.traits.commit == "rename" and not sparing:  # these have real folders
+                with self._store.client() as fs:
+                    for folder, _, _ in list(fs.walk(self._path, topdown=False)):
+                        fs.rmdir(folder)
 
     def lock(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -159,6 +195,22 @@ class RemoteLocation(Location):
         return ExistsError(
             f"{self} is never replaced, since on this storage a failed upload might destroy it. "
             "Write to a new name."
+        )
+
+
+class _Claim:
+    """One writer's mark on a folder. Whoever finds another's there stops, and deletes nothing."""
+
+    def __init__(self, folder: RemoteLocation) -> None:
+        self._folder, self.marker = folder, folder / UNFINISHED
+        self.text = f"Upload {secrets.token_hex(16)} to this folder has not finished.\n".encode()
+
+    def check(self) -> None:
+        with suppress(NotFoundError):
+            if self.marker.open_sized(len(self.text)).peek(0, len(self.text)) == self.text:
+                return
+        raise ExistsError(
+            f"{self._folder} was taken over by another writer meanwhile. Write to a new name."
         )
 
 

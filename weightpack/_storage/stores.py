@@ -1,31 +1,55 @@
-"""The requests that we make of a remote store, through fsspec and its clients' own retries."""
+"""The requests that we make of a remote store, and what we rely on in each fsspec client."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, NamedTuple
+import posixpath
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from weightpack._core.errors import (
-    ExistsError,
     MissingExtraError,
     NotFoundError,
-    StorageError,
     UsageError,
     WeightpackError,
     import_extra,
 )
+from weightpack._storage.failures import (
+    RefusedError,
+    changed,
+    explain,
+    redacted,
+    retried,
+    scrubbed,
+)
+from weightpack._storage.per_process import PerProcess, event_loop
 from weightpack._storage.read_ahead import ReadAhead
 
-_LARGEST_WITHOUT_RANGES = 256 << 20
-_VERSION_FIELDS = (
-    "ETag",
-    "etag",
-    "generation",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
+T = TypeVar("T")
+
+
+class Traits(NamedTuple):
+    commit: Literal["parts", "whole", "rename", "deferred"] = "deferred"
+    """How a file comes to appear: as an object's last part, in one piece from memory, by a rename
+    beside it, or by whatever the client does for `autocommit=False`."""
+    package: str = ""
+
+    @property
+    def is_atomic(self) -> bool:
+        """An upload replaces in one step, and can be told not to."""
+        return self.commit in ("parts", "whole")
+
+
+_TRAITS = {
+    **dict.fromkeys(("s3", "s3a"), Traits("parts", "s3fs")),
+    **dict.fromkeys(("gs", "gcs"), Traits("parts", "gcsfs")),
+    # Left to themselves, these two would write in the server's /tmp.
+    **dict.fromkeys(("sftp", "ssh"), Traits("rename", "paramiko")),
+    "ftp": Traits("rename"),
+    "memory": Traits("whole"),  # a file shows as soon as it is opened
+}
+_VERSION_FIELDS = (  # the first group that a store has
+    ("ETag", "etag", "generation"),
+    ("mtime", "modify", "unique", "LastModified", "last_modified", "created"),
 )
 
 
@@ -34,45 +58,74 @@ class Status(NamedTuple):
     version: object
 
 
+class _Client(NamedTuple):
+    fs: Any
+    root: str
+    turn: AbstractContextManager[Any]
+
+
+_shared: PerProcess[dict[int, _Client]] = PerProcess(dict)
+"""The clients that fsspec hands to several stores, which must then take turns together."""
+
+
 class Store:
-    """One fsspec file system. It connects when first used, so it can be pickled to a worker."""
+    """One fsspec file system. It connects when first used in each process."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self.url, self.options = url, options
         self.protocol = url.partition(":")[0].lower()
-        self.read_ahead = ReadAhead()
-        self.refusal: WeightpackError | None = None
+        self.traits = _TRAITS.get(self.protocol, Traits())
+        self.was_refused = False
+        self._read_ahead = PerProcess(ReadAhead)
+        self._client = PerProcess(self._connect)
+        self._file_seen_in: dict[str, str] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.url, self.options)
 
-    @cached_property
-    def _opened(self) -> tuple[Any, str]:
-        fsspec = import_extra("fsspec", "remote")
-        options = self.options
-        protocols = set(fsspec.available_protocols())
-        if options and options.keys() <= protocols and "::" not in self.url:
-            options = options.get(self.protocol, {})
+    @property
+    def read_ahead(self) -> ReadAhead:
+        return self._read_ahead.get()
+
+    def close(self) -> None:
+        self.read_ahead.close()
+
+    def own_options(self) -> dict[str, Any]:
+        protocols = set(import_extra("fsspec", "remote").available_protocols())
+        if self.options and self.options.keys() <= protocols and "::" not in self.url:
+            return dict(self.options.get(self.protocol, {}))
+        return self.options
+
+    def _connect(self) -> _Client:
+        fsspec, options = import_extra("fsspec", "remote"), self.own_options()
+        if self.traits.commit == "parts":
+            options = {"use_listings_cache": False, "loop": event_loop.get()} | options
         try:
-            # A cached listing would hide what another process has written since.
-            return fsspec.core.url_to_fs(self.url, **{"use_listings_cache": False, **options})  # type: ignore[no-any-return]
+            fs, root = fsspec.url_to_fs(self.url, **options)
         except ImportError as error:
-            package = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}.get(self.protocol, "")
             raise MissingExtraError(
                 f"{redacted(self.url)} needs a client that is not installed ({error}). "
-                f"Install it with: pip install 'weightpack[remote]' {package}"
+                f"Install it with: pip install 'weightpack[remote]' {self.traits.package}"
             ) from None
         except Exception as error:
-            raise UsageError(f"Can't use {redacted(self.url)}: {self._scrubbed(error)}") from None
-
-    @property
-    def fs(self) -> Any:
-        return self._opened[0]
+            cause = scrubbed(error, self.url, self.options)
+            raise UsageError(f"Can't use {redacted(self.url)}: {cause}") from None
+        # A client that is not asynchronous may have one connection, as FTP's has.
+        client = _Client(fs, root, nullcontext() if fs.async_impl else threading.RLock())
+        if fs.cachable and not options.get("skip_instance_cache"):
+            return _shared.get().setdefault(id(fs), client)._replace(root=root)
+        return client
 
     @property
     def root(self) -> str:
         """The file system's own path for the URL."""
-        return self._opened[1]
+        return self._client.get().root
+
+    @contextmanager
+    def client(self) -> Iterator[Any]:
+        fs, _, turn = self._client.get()
+        with turn:
+            yield fs
 
     @contextmanager
     def explained(self, where: object, verb: str) -> Iterator[None]:
@@ -81,147 +134,106 @@ class Store:
         except WeightpackError:
             raise
         except Exception as error:  # each client has errors of its own
-            status = getattr(error, "status", None)
-            if isinstance(error, FileNotFoundError) or status in (404, 410):
-                raise NotFoundError(
-                    f"Can't {verb} {where}: it does not exist. Check the URL."
-                ) from None
-            if isinstance(error, FileExistsError):
-                raise ExistsError(f"{where} was written by someone else meanwhile.") from None
-            is_refusal = isinstance(error, PermissionError) or status in (401, 403)
-            cause = (
-                f"HTTP {status} {getattr(error, 'message', '')}"
-                if status
-                else self._scrubbed(error)
-            )
-            advice = (
-                "Access was refused: check the credentials."
-                if is_refusal
-                else "Check the connection, and try again."
-            )
-            failure = StorageError(f"Can't {verb} {where}: {cause}. {advice}")
-            self.refusal = failure if is_refusal else self.refusal
+            failure = explain(error, f"{verb} {where}", scrubbed(error, self.url, self.options))
+            self.was_refused |= isinstance(failure, RefusedError)
             raise failure from None
 
-    def _scrubbed(self, error: Exception) -> str:
-        text = re.sub(r"\w+://[^\s'\"]+", lambda url: redacted(url[0]), str(error))
-        secrets = [*re.findall(r"[:=]([^/:=&@]+)(?=[@&]|$)", self.url), *_strings(self.options)]
-        for secret in secrets:
-            text = text.replace(secret, "***") if len(secret) > 3 and "://" not in secret else text
-        return f"{type(error).__name__}: {text:.300}".rstrip(": .")
+    def _ask(self, request: Callable[[Any], T], where: object, verb: str) -> T:
+        """Object stores' clients retry by themselves. The others never connect again."""
+
+        def attempt() -> T:
+            with self.client() as fs:
+                try:
+                    return request(fs)
+                except Exception as error:
+                    if _is_disconnection(error):
+                        type(fs).clear_instance_cache()
+                        self._client.forget()
+                    raise
+
+        with self.explained(where, verb):
+            return retried(attempt, _is_disconnection) if self._is_session else attempt()
+
+    @property
+    def _is_session(self) -> bool:
+        return self.traits.commit == "rename"
+
+    def _info(self, path: str, where: object) -> dict[str, Any]:
+        with suppress(NotFoundError):
+            return self._ask(lambda fs: dict(_afresh(fs).info(path)), where, "read")
+        return {"type": None}
+
+    def _entries(self, path: str, where: object) -> dict[str, str]:
+        """The type of each thing in a folder."""
+        if self._is_session and self._info(path, where)["type"] != "directory":
+            return {}  # these list a file as if it held itself, or fail
+        with suppress(NotFoundError):
+            listed = self._ask(lambda fs: _afresh(fs).ls(path, detail=True), where, "list")
+            types = {entry["name"].strip("/"): entry["type"] for entry in listed}
+            types.pop(path.strip("/"), None)
+            return {posixpath.basename(name): kind for name, kind in types.items()}
+        return {}
 
     def status(self, path: str, where: object) -> Status | None:
-        """None unless it is a file."""
+        """None unless it is a file that we can know of."""
+        folder, name = posixpath.split(path)
         try:
-            with self.explained(where, "read"):
-                info = self.fs.info(path)
-        except NotFoundError:
+            info = self._info(path, where)
+        except RefusedError:
+            if self.traits.commit != "parts":
+                raise
+            listed = {}  # S3 says 403 for an absent key to whoever may not list the whole bucket
+            with suppress(RefusedError):
+                listed = self._entries(folder, where) if folder else {}
+            if listed.get(name) == "file":
+                raise
             return None
-        version = next((str(info[key]) for key in _VERSION_FIELDS if info.get(key)), None)
-        return Status(info["size"], version) if info["type"] == "file" else None
+        if info["type"] != "file":
+            return None
+        self._file_seen_in[folder] = path
+        groups = ([str(info[key]) for key in keys if info.get(key)] for keys in _VERSION_FIELDS)
+        return Status(info["size"], next((" ".join(group) for group in groups if group), None))
+
+    def is_surely_absent(self, path: str, where: object) -> bool:
+        return self._info(path, where)["type"] is None
 
     def names(self, path: str, where: object) -> list[str] | None:
         try:
-            with self.explained(where, "list"):
-                listed = [entry.strip("/") for entry in self.fs.ls(path, detail=False)]
-        except NotFoundError:
-            return None
-        return (
-            sorted({entry.rpartition("/")[2] for entry in listed if entry != path.strip("/")})
-            or None
-        )
-
-    def fetch(self, path: str, start: int, end: int, expected: Status, where: object) -> bytes:
-        """The bytes, if the file is still the one that was opened."""
-        with self.explained(where, "read"):
-            data: bytes = self.fs.cat_file(path, start=start, end=end)
-        if expected.version is not None and self.status(path, where) != expected:
-            raise changed(where)
-        return data
-
-
-class WebStore(Store):
-    """Reads each response's headers, which fsspec would discard: they show a change or a lie."""
-
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
-        super().__init__(url, options)
-        self._whole: dict[str, tuple[Status, bytes]] = {}
-        """Files from a server that ignores Range."""
-
-    def status(self, path: str, where: object) -> Status | None:
-        try:
-            return self._get(path, 0, 1, where)[0]
-        except NotFoundError:
-            return None
-        except StorageError as error:
-            if error is self.refusal:
+            return sorted(self._entries(path, where)) or None
+        except RefusedError:
+            # Like a web server's folder, but only while we can read in it: with credentials that
+            # are wrong or have expired, a run must not look empty.
+            if path in self._file_seen_in and self.status(self._file_seen_in[path], where):
                 return None
             raise
 
-    def names(self, path: str, where: object) -> list[str] | None:
-        return None
-
     def fetch(self, path: str, start: int, end: int, expected: Status, where: object) -> bytes:
-        status, data = self._get(path, start, end, where)
-        if status is None or status.size != expected.size:
-            raise changed(where)
-        if expected.version not in (None, status.version):
-            raise changed(where)
+        """The bytes, if the file is still the one that was opened."""
+        try:
+            data: bytes = self._ask(
+                lambda fs: fs.cat_file(path, start=start, end=end), where, "read"
+            )
+        except RefusedError:
+            raise
+        except WeightpackError:  # such as a range past the end of a shorter file
+            self._check_unchanged(path, expected, where)
+            raise
+        self._check_unchanged(path, expected, where)
         return data
 
-    def _get(self, url: str, start: int, end: int, where: object) -> tuple[Status | None, bytes]:
-        if url not in self._whole:
-            with self.explained(where, "read"):
-                sync = import_extra("fsspec.asyn", "remote").sync
-                status, data, is_whole = sync(self.fs.loop, self._request, url, start, end, where)
-            if not is_whole:
-                return status, data
-            self._whole[url] = status, data
-        status, data = self._whole[url]
-        return status, data[start:end]
-
-    async def _request(
-        self, url: str, start: int, end: int, where: object
-    ) -> tuple[Status | None, bytes, bool]:
-        ranged = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        options = self.fs.kwargs | {"headers": self.fs.kwargs.get("headers", {}) | ranged}
-        session = await self.fs.set_session()
-        async with session.get(self.fs.encode_url(url), **options) as response:
-            version = response.headers.get("ETag") or response.headers.get("Last-Modified")
-            if response.status == 416:  # the range is past the end
-                return Status(0, version), b"", False
-            response.raise_for_status()
-            if response.content_type == "text/html":  # a folder's listing, or a login page
-                return None, b"", False
-            if response.status == 206:
-                sent = re.fullmatch(
-                    r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", "")
-                )
-                if sent is None or int(sent[1]) != start:
-                    raise StorageError(f"{where}: the server sent the wrong range. Download it.")
-                return Status(int(sent[2]), version), await response.read(), False
-            data = bytearray()
-            while max(len(data), response.content_length or 0) <= _LARGEST_WITHOUT_RANGES:
-                if not (piece := await response.content.readany()):
-                    return Status(len(data), version), bytes(data), True
-                data += piece
-            raise StorageError(
-                f"{where}: the server ignores Range requests, and the file is too large to hold "
-                "in memory. Download it, and open the copy."
-            )
+    def _check_unchanged(self, path: str, expected: Status, where: object) -> None:
+        if expected.version is not None and self.status(path, where) != expected:
+            raise changed(where)
 
 
-def redacted(url: str) -> str:
-    """Without its user, password and query."""
-    return re.sub(r"\?.*", "", re.sub(r"(?<=://)[^/?]*@", "", url), flags=re.DOTALL)
+def _afresh(fs: Any) -> Any:
+    """A cached listing would hide what another process has written since."""
+    fs.invalidate_cache()
+    return fs
 
 
-def changed(where: object) -> StorageError:
-    return StorageError(f"{where} changed while it was being read. Open it again.")
-
-
-def _strings(options: Any) -> Iterator[str]:
-    if isinstance(options, str):
-        yield options
-    for value in options.values() if isinstance(options, dict) else ():
-        yield from _strings(value)
+def _is_disconnection(error: Exception) -> bool:
+    said = str(error)  # paramiko has no class for this, and ftplib gives the server's code
+    return isinstance(error, EOFError | ConnectionError | TimeoutError) or said.startswith(
+        ("Socket is closed", "Server connection dropped", "421 ")
+    )

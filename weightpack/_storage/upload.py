@@ -1,13 +1,16 @@
 """Writes an object that appears only when it is whole."""
 
+import posixpath
+import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any
 
 from weightpack._core import limits
 from weightpack._core.tensor import CHUNK_BYTES, Bytes
 from weightpack._storage.base import Location, Sink
+from weightpack._storage.failures import status_of
 from weightpack._storage.stores import Store
 
 # S3 allows 10,000 parts of 5 MiB to 5 GiB, and objects of 5 TiB.
@@ -17,14 +20,21 @@ _LARGEST_OBJECT = 5 << 40
 
 
 @contextmanager
-def upload(store: Store, path: str, where: Location, size: int, replace: bool) -> Iterator[Sink]:
+def upload(
+    store: Store,
+    path: str,
+    where: Location,
+    size: int,
+    replace: bool,
+    last_check: Callable[[], None] = lambda: None,
+) -> Iterator[Sink]:
     limits.check(where, "the size of one object", size, _LARGEST_OBJECT)
     part_size = max(_LEAST_PART, (size // _MOST_PARTS // CHUNK_BYTES + 1) * CHUNK_BYTES)
-    # S3 can refuse to replace, which settles a race between two writers.
-    sink = _Upload(store.fs, path, part_size, exclusive=not replace and store.protocol == "s3")
+    sink = _Upload(store, path, where, part_size, replace)
     with store.explained(where, "write"):
         try:
             yield sink
+            last_check()
             sink.commit()
         except BaseException:
             with suppress(Exception):
@@ -33,8 +43,13 @@ def upload(store: Store, path: str, where: Location, size: int, replace: bool) -
 
 
 class _Upload(Sink):
-    def __init__(self, fs: Any, path: str, part_size: int, exclusive: bool) -> None:
-        self._fs, self._path, self._part_size, self._exclusive = fs, path, part_size, exclusive
+    def __init__(
+        self, store: Store, path: str, where: Location, part_size: int, replace: bool
+    ) -> None:
+        self._store, self._path, self._where = store, path, where
+        self._part_size, self._replace = part_size, replace
+        self._way = store.traits.commit
+        self._aside = f"{posixpath.dirname(path)}/.weightpack-{secrets.token_hex(8)}.upload"
         self._part = bytearray()
         self._file: Any = None
         self._after_gap: IO[bytes] | None = None
@@ -61,31 +76,64 @@ class _Upload(Sink):
         return tempfile.TemporaryFile()
 
     def commit(self) -> None:
-        if self._file is None and self._fs.async_impl:  # an object store, where one PUT is atomic
-            mode = {"mode": "create"} if self._exclusive else {}
-            self._fs.pipe_file(self._path, bytes(self._part), **mode)
-            return
-        self._send_part()
-        self._file.close()
-        self._file.commit()
+        with self._store.client() as fs:
+            if self._file is not None or not (fs.async_impl or self._way == "whole"):
+                self._send_part()
+                self._file.close()
+            if not self._replace and self._store.traits.is_atomic:
+                try:  # the store settles a race between two writers
+                    return self._publish(fs, exclusive=True)
+                except Exception as error:
+                    if status_of(error) in (409, 412):
+                        raise FileExistsError from None
+                    if status_of(error) not in (400, 501):  # from a server with no conditional PUT
+                        raise
+            if not self._replace and not self._store.is_surely_absent(self._path, self._where):
+                raise FileExistsError
+            self._publish(fs, exclusive=False)
+
+    def _publish(self, fs: Any, exclusive: bool) -> None:
+        if self._file is None:
+            fs.pipe_file(self._path, bytes(self._part), **({"mode": "create"} if exclusive else {}))
+        elif self._way == "rename":
+            fs.mv(self._aside, self._path)
+        else:
+            if self._way == "parts" and not exclusive:
+                self._file.mode = "wb"  # s3fs looks at it only now
+            self._file.commit()
 
     def discard(self) -> None:
         if self._after_gap is not None:
             self._after_gap.close()
-        if self._file is not None:
-            self._file.discard()
-            self._file.closed = True  # or it would try to finish when it is collected
+        if self._file is None:
+            return
+        with self._store.client() as fs:
+            if self._way == "rename":
+                with suppress(Exception):
+                    self._file.close()
+                fs.rm_file(self._aside)
+            else:
+                try:
+                    self._file.discard()
+                finally:
+                    self._file.closed = True  # or it would try to finish when it is collected
 
     def _send(self, data: Bytes) -> None:
         self._part += data
-        if len(self._part) >= self._part_size:
+        if len(self._part) >= self._part_size and self._way != "whole":
             self._send_part()
 
     def _send_part(self) -> None:
-        if self._file is None:
-            mode = "xb" if self._exclusive else "wb"
-            self._file = self._fs.open(
-                self._path, mode, block_size=self._part_size, autocommit=False
-            )
-        part, self._part = self._part, bytearray()
-        self._file.write(part)
+        with self._store.client() as fs:
+            if self._file is None:
+                self._file = self._open(fs)
+            part, self._part = self._part, bytearray()
+            self._file.write(bytes(part) if self._way == "rename" else part)
+
+    def _open(self, fs: Any) -> Any:
+        if self._way == "rename":
+            if folder := posixpath.dirname(self._path).rstrip("/"):
+                fs.makedirs(folder, exist_ok=True)
+            return fs.open(self._aside, "wb")
+        mode = "xb" if self._way == "parts" and not self._replace else "wb"
+        return fs.open(self._path, mode, block_size=self._part_size, autocommit=False)
