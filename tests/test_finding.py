@@ -1,5 +1,6 @@
 """From the path that a user gives to the checkpoint that it means."""
 
+import os
 import shutil
 import tarfile
 
@@ -120,3 +121,18 @@ def test_a_file_of_another_kind(tmp_path, content, seems):
 def test_a_wrong_prefix_gets_a_hint():
     with refused("does not exist.*'model.ckpt-20'"):
         wp.open(RUN / "model.ckpt")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_called_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "m.npz")
+    with refused("m.npz is a pipe"):
+        wp.open(tmp_path / "m.npz")
+
+
+def test_a_small_step_of_a_run_outlives_its_pruning(tmp_path):
+    run = wp.CheckpointManager(tmp_path, format="directory", keep_last=1)
+    run.save(1, {"w": np.ones(2), "s": np.array([b"a"], object)})
+    with wp.open(tmp_path) as archive:
+        run.save(2, {"w": np.zeros(2)})
+        assert (archive["w"].tolist(), archive["s"].tolist()) == ([1, 1], [b"a"])

@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import shutil
@@ -5,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -255,3 +257,96 @@ def test_a_damaged_best_does_not_cost_the_next_best_nor_an_export_its_file(tmp_p
     damage(tmp_path / "step-1.npz", at(1)["w"])
     assert CheckpointManager(tmp_path, keep_best=1).prune() == [3]
     assert sorted(os.listdir(tmp_path)) == ["step-1.npz", "step-2.npz", "step-3.h5", "step-4.npz"]
+
+
+def test_the_state_file_says_which_is_newest_and_that_one_stays(tmp_path):
+    for step in (900, 1000, 100, 200):
+        wp.save(tmp_path / f"model.ckpt-{step}", at(step))
+    run = CheckpointManager(tmp_path, keep_last=2)
+    assert run.latest().step == wp.open(tmp_path).step == 200
+    assert run.prune(foreign=True) == [900]
+    (tmp_path / "model.ckpt-200.index").write_bytes(bytes(100))
+    with warns("model.ckpt-200"):
+        assert run.latest().step == wp.open(tmp_path).step == 100
+
+
+def test_a_state_file_whose_checkpoints_are_gone_is_not_a_new_run(tmp_path):
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-5"')
+    with refused("no whole checkpoint.*model.ckpt-5"):
+        CheckpointManager(tmp_path).latest()
+
+
+@pytest.mark.parametrize("pattern", [None, "epoch-{step}.safetensors"])
+def test_a_series_in_another_format(tmp_path, pattern):
+    for step in (1, 2, 3):
+        wp.save(tmp_path / f"epoch-{step}.safetensors", at(step))
+    (tmp_path / "epoch-1.safetensors.meta").write_text("mine")
+    (tmp_path / "epoch-3.safetensors").write_bytes(bytes(300))
+    run = CheckpointManager(tmp_path, keep_last=1, pattern=pattern)
+    with warns("epoch-3"):
+        assert run.latest().step == 2
+        assert_same(wp.load(tmp_path), at(2))
+        assert run.prune(foreign=True) == [1]
+    assert (tmp_path / "epoch-1.safetensors.meta").exists()
+
+
+def test_an_export_is_not_pruned_with_its_tensorflow_step(tmp_path):
+    for step in (1, 2):
+        wp.save(tmp_path / f"model.ckpt-{step}", at(step))
+        wp.convert(tmp_path, tmp_path / f"model.ckpt-{step}.npz", dtype="float16")
+    run = CheckpointManager(tmp_path, keep_last=1)
+    assert (run.prune(foreign=True), run.prune(foreign=True)) == ([1], [])
+    assert [path.name for path in tmp_path.glob("model.ckpt-1*")] == ["model.ckpt-1.npz"]
+    assert_same(wp.load(tmp_path), at(2))
+
+
+def test_a_numbered_folder_with_a_strangers_file_stays(tmp_path):
+    for step in "123":
+        (tmp_path / step).mkdir()
+        np.save(tmp_path / step / "w.npy", np.ones(1))
+        (tmp_path / step / "info.json").write_text('{"w": "w"}')
+    (tmp_path / "1" / "notes.txt").write_text("mine")
+    assert CheckpointManager(tmp_path, keep_last=1).prune(foreign=True) == [2]
+    assert sorted(os.listdir(tmp_path / "1")) == ["info.json", "notes.txt", "w.npy"]
+
+
+def test_a_newer_format_is_not_damage(tmp_path):
+    run = CheckpointManager(tmp_path, keep_last=2, format="directory")
+    run.save(1, at(1)), run.save(2, at(2))
+    header = tmp_path / "step-2" / "weightpack.json"
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"version": "2.0"}))
+    before = snapshot(tmp_path)
+    for call in (run.latest, run.prune, lambda: wp.open(tmp_path), lambda: run.save(2, at(2))):
+        with refused("upgrade"):
+            call()
+    assert snapshot(tmp_path) == before
+
+
+def test_a_failed_deletion_stops_neither_saves_nor_other_deletions(tmp_path, monkeypatch, caplog):
+    def unlink(path, real=os.unlink, **options):
+        if str(path).endswith("step-1.npz"):
+            raise PermissionError(13, "Permission denied")
+        real(path, **options)
+
+    monkeypatch.setattr(os, "unlink", unlink)
+    run = CheckpointManager(tmp_path, keep_last=1)
+    for step in (1, 2, 3, 4):
+        run.save(step, at(step))
+    assert run.steps() == [1, 4]
+    assert "could not prune" in caplog.text
+    with refused("Can't delete.*step-1.npz"):
+        run.prune()
+
+
+@pytest.mark.parametrize("name", ["step-{}.npz", "model.ckpt-{}"])
+def test_pruning_lists_the_folder_no_more_often_for_more_steps(tmp_path, monkeypatch, name):
+    def listings(count):
+        for step in range(count):
+            wp.save(tmp_path / str(count) / name.format(step), at(step))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "listdir", spy := Mock(wraps=os.listdir))
+            run = CheckpointManager(tmp_path / str(count), keep_last=1)
+            assert len(run.prune(foreign=True)) == count - 1
+        return spy.call_count
+
+    assert listings(3) == listings(12)

@@ -4,28 +4,54 @@ This asks for files by name before it lists a folder, since a web server may not
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
+from weightpack._core.dtypes import Array
 from weightpack._core.errors import (
     DamagedError,
     NotFoundError,
     UsageError,
     WeightpackError,
+    damaged,
     some,
     warn,
 )
-from weightpack._formats import diagnosis, directory, folders, npy_folder, reading
+from weightpack._core.tensor import Bytes, InMemory, Tensor, read_bits
+from weightpack._formats import diagnosis, directory, folders, npy_folder, reading, series
+from weightpack._formats.folders import Entry
 from weightpack._formats.keras import package
 from weightpack._formats.tensorflow import bundle, graph, state_file, v1
 from weightpack._storage import Location
 
+_CHECKED_BYTES = 32 << 20
+"""A run's step up to this size is checked as it is opened. A larger one is, as it is read."""
 _OF_THEIR_FOLDER = (directory.HEADER, npy_folder.INDEX, *folders.SAVED_MODEL_FILES)
 _NUMBERED_CHECKPOINT = re.compile(r"-([0-9]{1,18})$")
 _NUMBERED_FILE = re.compile(r"(?i)(?:^|[^a-z])(?:step|iter|iteration)[-_]?([0-9]{1,18})(\.|$)")
+
+
+class _Held(Tensor):
+    """A tensor that was read at once, and so outlives its file."""
+
+    __slots__ = ("_copy", "_stored")
+
+    def __init__(self, stored: Tensor) -> None:
+        super().__init__(stored.dtype, stored.shape, stored.nbytes, stored.checksum)
+        self._stored, self._copy = stored, InMemory(stored.dtype, read_bits(stored))
+
+    def chunks(self) -> Iterator[Bytes]:
+        return self._copy.chunks()
+
+    def map(self) -> Array:
+        try:
+            return self._stored.map()
+        except WeightpackError:
+            return self.read()
 
 
 def whole_of(location: Location) -> Location:
@@ -38,7 +64,7 @@ def whole_of(location: Location) -> Location:
     if (match := v1.SHARD.fullmatch(name)) and location.parent.names() is not None:
         return location.sibling(match["prefix"])
     stem, _, ending = name.rpartition(".")
-    if stem and ending in ("index", "meta") and _is_prefix(location.sibling(stem)):
+    if stem and ending in ("index", "meta") and folders.is_prefix(location.sibling(stem)):
         return location.sibling(stem)
     if stem and ending == "meta" and location.sibling(stem).is_file():
         return location.sibling(stem)
@@ -52,6 +78,33 @@ def read(location: Location) -> Contents:
     if location.plus(".index").is_file():
         return _finish(bundle.read(location), location)
     return _read_folder(location) or _read_shards(location) or _explain_absence(location)
+
+
+def read_entry(entry: Entry) -> Contents:
+    """Like `read`, but with no need to list the folder again."""
+    location = entry.location
+    if not location.is_file() and not location.plus(".index").is_file():
+        shards = [match for match in map(v1.SHARD.fullmatch, entry.parts) if match]
+        if len({match["count"] for match in shards}) == 1:
+            return _read_file(location.sibling(shards[0][0]))
+        if entry.has_our_name and location.exists() and not folders.has_marker(location):
+            location.names()  # raises if we may not look, which is no damage
+            raise damaged(location, f"expected a folder with a {directory.HEADER} in it")
+    return read(location)
+
+
+@contextmanager
+def opened(entry: Entry) -> Iterator[Contents]:
+    own = entry.location.detached()
+    try:
+        yield read_entry(entry._replace(location=own))
+    finally:
+        own.close()
+
+
+def read_header(entry: Entry) -> series.Header:
+    with opened(entry) as contents:
+        return series.header_of(entry, contents)
 
 
 def _read_file(location: Location) -> Contents:
@@ -80,18 +133,12 @@ def _read_folder(folder: Location) -> Contents | None:
     for marker, reader in readers.items():
         if (folder / marker).is_file():
             return _finish(reader(folder), folder)
-    if not has_state:
-        return None if folder.names() is None else _read_run(folder, None)
-    try:
-        latest = state_file.StateFile(state).latest
-    except DamagedError:
-        latest = ""
-    return _read_run(folder, latest)
+    return _read_run(folder) if has_state or folder.names() is not None else None
 
 
 def _read_saved_model(folder: Location) -> Contents:
     prefix, model = folder / "variables" / "variables", folder / "saved_model.pb"
-    if _is_prefix(prefix):
+    if folders.is_prefix(prefix):
         return read(prefix)
     if model.is_file():
         file = model.open()
@@ -106,7 +153,7 @@ def _read_saved_model(folder: Location) -> Contents:
 
 def _read_shards(prefix: Location) -> Contents | None:
     match = v1.SHARD.fullmatch(prefix.name)  # with question marks, as Saver.save returns it
-    counts = {match["count"]} if match else _shard_counts(prefix)
+    counts = {match["count"]} if match else folders.shard_counts(prefix)
     if not counts:
         return None
     if len(counts) > 1:
@@ -115,82 +162,68 @@ def _read_shards(prefix: Location) -> Contents | None:
     return _finish(v1.read_shards(prefix, int(counts.pop())), prefix)
 
 
-def _read_run(folder: Location, recorded: str | None) -> Contents:
-    """`recorded` is the latest according to the state file, if there is one."""
-    entries = folders.entries(folder)
-    doubt = None
-    if recorded is not None:
-        named = _beside(folder, recorded)
-        step, series = folders.split_step(state_file.base_name(recorded))
-        # Our CheckpointManager may have carried on from where TensorFlow left off.
-        ours = [e for e in entries if e.series == "step-N" and not e.is_tensorflow]
-        if ours and (ours[-1].step or 0) > (step or 0):
-            return _newest_whole(ours, None)
-        doubt = f"{folder / state_file.NAME} names {recorded!r}, which is not there"
-        if named is not None:
-            try:
-                return read(named)
-            except NotFoundError:
-                if len(entries) < 2:
-                    raise
-        entries = [entry for entry in entries if entry.series == series] or entries
-    return _newest_whole(_one_series(folder, entries, doubt), doubt)
+def _read_run(folder: Location, recorded: str | None = None) -> Contents:
+    """`recorded` is the latest according to a state file that the caller gave by name."""
+    return series.steadily(partial(series.Run, folder, read_header, recorded=recorded), _newest)
 
 
-def _beside(folder: Location, recorded: str) -> Location | None:
-    """A recorded path may be stale, or lead to another run. Only this folder counts."""
-    first_shard = recorded.replace("-?????-of-", "-00000-of-")
-    for name in (first_shard, re.split(r"[/\\]", first_shard)[-1], state_file.base_name(recorded)):
-        try:
-            location = folder.member(name)
-        except DamagedError:
-            continue
-        if not location.is_within(folder):
-            continue
-        if location.is_file():
-            if not state_file.matches(location.open(hold=False).peek(0, reading.HEAD_BYTES)):
-                return location
-        elif _is_prefix(location):
-            return location
-    return None
+def _newest(run: series.Run) -> Contents:
+    folder, doubt = run.folder, None
+    if run.recorded is not None and run.named is None:
+        doubt = f"{folder / state_file.NAME} names {run.recorded!r}, which is not there"
+    if not run.by_step:
+        run.confirm()
+    loose = [] if run.by_step else _one_series(run, doubt)
+    has_choice = len(loose or run.by_step) > 1
+
+    def attempt(entry: Entry) -> tuple[Entry, Contents]:
+        contents = read_entry(entry)
+        if folder.is_local and (has_choice or entry.has_our_name):
+            _check_cheaply(contents, has_choice)
+        return entry, contents
+
+    found, passed = run.first_whole(reversed(loose) if loose else run.newest_first(), attempt)
+    if found is None:  # if the newest opens at all, its whole tensors can still be read
+        return read_entry(passed[0][0])
+    entry, contents = found
+    if passed:
+        warn(f"Using {entry.location}, since the step after it is not whole. {passed[-1][1]}")
+        contents.audits += [partial(_raise, DamagedError(str(error))) for _, error in passed]
+    elif doubt and not entry.has_our_name:
+        run.confirm()
+        warn(f"{doubt}. Using {entry.location}, the highest step beside it.")
+    elif has_choice and entry.is_tensorflow and run.recorded is None:
+        warn(f"There is no state file, so using {entry.location}, the highest step.")
+    return contents
 
 
-def _one_series(
-    folder: Location, entries: list[folders.Entry], doubt: str | None
-) -> list[folders.Entry]:
-    if not entries:
-        raise NotFoundError(_nothing_in(folder, doubt))
-    ours = [entry for entry in entries if entry.series == "step-N"]
-    if entries[-1] in ours and not entries[-1].is_tensorflow:
-        return ours
+def _check_cheaply(contents: Contents, has_choice: bool) -> None:
+    """Find what damage we can now, while there is still another step to turn to."""
+    is_small = sum(tensor.nbytes for tensor in contents.tensors.values()) <= _CHECKED_BYTES
+    if contents.format == "directory":
+        for audit in contents.audits:
+            audit()
+        if is_small:  # its files are not held open, and a trainer may prune them
+            contents.tensors = {name: _Held(t) for name, t in contents.tensors.items()}
+            contents.audits = []
+    elif is_small and has_choice:
+        for tensor in contents.tensors.values():
+            tensor.check()
+
+
+def _one_series(run: series.Run, doubt: str | None) -> list[Entry]:
+    """For a folder with no steps: the one checkpoint in it, or the one numbered set."""
+    if not (entries := run.entries):
+        raise NotFoundError(_nothing_in(run.folder, doubt))
     # What was converted from a checkpoint, and left beside it, is no rival to it.
     entries = [entry for entry in entries if entry.is_tensorflow] or entries
     entries = [entry for entry in entries if entry.location.name.endswith(".json")] or entries
     if len({e.series for e in entries}) > 1 or len({e.step for e in entries}) < len(entries):
         raise UsageError(
-            f"{folder} holds several unrelated checkpoints: "
+            f"{run.folder} holds several unrelated checkpoints: "
             f"{some([entry.location.name for entry in entries], 8)}. Give the path of one."
         )
     return entries
-
-
-def _newest_whole(entries: list[folders.Entry], doubt: str | None) -> Contents:
-    errors: list[WeightpackError] = []
-    for entry in reversed(entries):
-        try:
-            contents = read(entry.location)
-        except (DamagedError, NotFoundError) as error:
-            errors.append(error)
-            continue
-        if errors:
-            warn(f"Using {entry.location}, since the step after it is not whole. {errors[-1]}")
-            contents.audits += [partial(_raise, error) for error in errors]
-        elif doubt:
-            warn(f"{doubt}. Using {entry.location}, the highest step beside it.")
-        elif len(entries) > 1 and entry.is_tensorflow:
-            warn(f"There is no state file, so using {entry.location}, the highest step.")
-        return contents
-    raise errors[0]
 
 
 def _finish(contents: Contents, location: Location) -> Contents:
@@ -214,18 +247,6 @@ def _step(contents: Contents, name: str) -> int | None:
         return None
 
 
-def _is_prefix(location: Location) -> bool:
-    return (
-        location.plus(".index").is_file()
-        or bundle.data_file(location, 0, 1).is_file()
-        or bool(_shard_counts(location))
-    )
-
-
-def _shard_counts(prefix: Location) -> set[str]:
-    return {match["count"] for match in prefix.parts(v1.SHARD)}
-
-
 def _nothing_in(folder: Location, doubt: str | None) -> str:
     if doubt:
         return f"{doubt}, and no other checkpoint is. Copy its .index and .data files too."
@@ -238,6 +259,11 @@ def _nothing_in(folder: Location, doubt: str | None) -> str:
 
 def _explain_absence(location: Location) -> NoReturn:
     location.raise_if_refused()
+    if location.is_local and location.exists():
+        raise UsageError(
+            f"{location} is a pipe, a socket or a device, and we need a file that we can seek in. "
+            "Copy its bytes to a file first."
+        )
     if bundle.data_files(location):
         raise NotFoundError(
             f"{location}.index is missing, and the .data files can't be read without it. "

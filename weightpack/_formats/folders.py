@@ -3,12 +3,14 @@
 import re
 from typing import NamedTuple
 
+from weightpack._core.errors import DamagedError
 from weightpack._formats import directory, npy_folder, reading
 from weightpack._formats.keras import package
-from weightpack._formats.tensorflow import bundle, v1
-from weightpack._storage import Location
+from weightpack._formats.tensorflow import bundle, state_file, v1
+from weightpack._storage import UNFINISHED, Location
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "tfhub_module.pb")
+OUR_NAME = re.compile(r"step-(0|[1-9][0-9]{0,17})(\.npz|\.h5|)")
 
 _MARKERS = (directory.HEADER, npy_folder.INDEX, *SAVED_MODEL_FILES, package.WEIGHTS)
 _ENDING = re.compile(r"(?i)\.(npz|npy|h5|hdf5|keras|safetensors|ckpt|weights\.json)$")
@@ -27,6 +29,23 @@ class Entry(NamedTuple):
     series: str
     """The name, with N for the step and without the ending."""
     is_tensorflow: bool
+    parts: tuple[str, ...] = ()
+    """For a prefix, the names of its index, data files and shards."""
+
+    @property
+    def has_our_name(self) -> bool:
+        return not self.is_tensorflow and bool(OUR_NAME.fullmatch(self.location.name))
+
+    def version(self) -> object:
+        """Changes when the checkpoint is written again. None if we can't tell."""
+        location = self.location
+        heads = [location.sibling(part) for part in self.parts] or [location]
+        if not self.parts and not location.is_file():
+            heads = [location / directory.HEADER]
+        try:
+            return [head.open(hold=False).version for head in heads]
+        except (OSError, DamagedError):
+            return None
 
 
 def split_step(name: str) -> tuple[int | None, str]:
@@ -35,26 +54,76 @@ def split_step(name: str) -> tuple[int | None, str]:
     return (int(match["step"]), f"{match['head']}N{match['tail']}") if match else (None, stem)
 
 
-def entries(folder: Location) -> list[Entry]:
+def entries(folder: Location, names: list[str] | None = None) -> list[Entry]:
     """Each thing in `folder` that looks like a checkpoint, whole or not, in the order of steps."""
-    found: dict[str, bool] = {}
-    for name in folder.names() or ():
+    found: dict[str, list[str]] = {}
+    for name in (folder.names() or ()) if names is None else names:
         if _NEVER_WEIGHTS.search(name):
             continue
         if name.endswith(".index"):
-            found[name.removesuffix(".index")] = True
+            found.setdefault(name.removesuffix(".index"), []).append(name)
         elif match := bundle.DATA_FILE.fullmatch(name) or v1.SHARD.fullmatch(name):
-            found[match["prefix"]] = True
+            found.setdefault(match["prefix"], []).append(name)
         elif _ENDING.search(name) or _holds_weights(folder / name):
-            found.setdefault(name, ".ckpt" in name)
-    listed = [Entry(folder / name, *split_step(name), found[name]) for name in found]
+            found.setdefault(name, [])
+    listed = [
+        Entry(folder / name, *split_step(name), bool(parts) or _is_v1_name(name), tuple(parts))
+        for name, parts in found.items()
+    ]
     return sorted(listed, key=lambda entry: (entry.step or 0, entry.location.name))
 
 
+def has_marker(folder: Location) -> bool:
+    return any((folder / marker).is_file() for marker in _MARKERS)
+
+
+def beside(folder: Location, recorded: str) -> Location | None:
+    """A recorded path may be stale, or lead to another run. Only this folder counts."""
+    first_shard = recorded.replace("-?????-of-", "-00000-of-")
+    for name in (first_shard, re.split(r"[/\\]", first_shard)[-1], state_file.base_name(recorded)):
+        try:
+            location = folder.member(name)
+        except DamagedError:
+            continue
+        if not location.is_within(folder):
+            continue
+        if location.is_file():
+            if not state_file.matches(location.open(hold=False).peek(0, reading.HEAD_BYTES)):
+                return location
+        elif is_prefix(location):
+            return location
+    return None
+
+
+def is_prefix(location: Location) -> bool:
+    return (
+        location.plus(".index").is_file()
+        or bundle.data_file(location, 0, 1).is_file()
+        or bool(shard_counts(location))
+    )
+
+
+def shard_counts(prefix: Location) -> set[str]:
+    return {match["count"] for match in prefix.parts(v1.SHARD)}
+
+
+def _is_v1_name(name: str) -> bool:
+    """Not `model.ckpt-5.npz`, which is an export."""
+    return ".ckpt" in name and (name.endswith(".ckpt") or not _ENDING.search(name))
+
+
 def _holds_weights(location: Location) -> bool:
+    has_our_name = bool(OUR_NAME.fullmatch(location.name))
     try:
         if location.is_file():
-            return reading.reader_for(location.open(hold=False)) is not None
-        return any((location / marker).is_file() for marker in _MARKERS)
+            is_numbered_v1 = re.search(r"\.ckpt-[0-9]+$", location.name)
+            return bool(is_numbered_v1 or reading.reader_for(location.open(hold=False)))
+        return has_marker(location) or (has_our_name and _was_archive(location))
     except OSError:  # a stranger's file that we may not read, or one that has just gone
-        return False
+        return has_our_name
+
+
+def _was_archive(folder: Location) -> bool:
+    """It has lost its header, or has just been pruned. An unfinished upload never was one."""
+    names = folder.names()
+    return names is None or (UNFINISHED not in names and any(n.endswith(".npy") for n in names))

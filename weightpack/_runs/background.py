@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import threading
 from collections.abc import Callable
 
@@ -10,6 +11,10 @@ log = logging.getLogger("weightpack")
 
 class Background:
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
         self._done = threading.Event()
         self._done.set()
         self._error: BaseException | None = None
@@ -34,6 +39,8 @@ class Background:
         atexit.register(self.wait)
 
     def join(self) -> None:
+        if self._process != os.getpid():  # a forked child has neither the job nor its failure
+            self._reset()
         self._done.wait()
 
     def wait(self) -> None:

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from weightpack._api import as_step, labelled
-from weightpack._compare.verification import verify
 from weightpack._core.contents import Contents
 from weightpack._core.errors import (
     DamagedError,
     ExistsError,
     NotFoundError,
     UsageError,
+    WeightpackError,
     some,
     warn,
 )
 from weightpack._core.tensor import InMemory, Tensor, read_bits
 from weightpack._formats import directory as directory_format
-from weightpack._formats import writing
+from weightpack._formats import folders, series, writing
+from weightpack._formats.folders import Entry
+from weightpack._formats.series import Run
 from weightpack._formats.stored import WriteOptions
-from weightpack._runs import steps
+from weightpack._runs import deleting, steps
 from weightpack._runs.background import Background
 from weightpack._runs.retention import Retention
 from weightpack._runs.steps import Checkpoint, is_ours
@@ -68,8 +70,6 @@ class CheckpointManager:
             raise UsageError(f"{self._folder} is a file. Give the folder of the run.")
         self._steps = steps.Steps(self._folder, pattern)
         self._background = Background()
-        self._whole: set[int] = set()
-        """Steps that have passed as best, and are not read again at each save."""
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -96,12 +96,14 @@ class CheckpointManager:
         if not 0 <= (step := as_step(step)) < 10**18:
             raise UsageError(f"Expected a step of 0 or more, found {step}.")
         about = {"metrics": metrics or {}, "config": {} if config is None else config}
-        contents = labelled(contents_of(tensors), step, steps.signature(self._format) | about)
+        contents = labelled(contents_of(tensors), step, series.signature(self._format) | about)
         if not all(isinstance(contents.metadata[key], dict) for key in about):
             raise UsageError("Expected mappings as `metrics` and `config`.")
         commit = partial(self._commit, step, overwrite)
         if background:
             self._occupants(step, overwrite)
+            if self._format == "h5":  # a child forked during an import would wait for it for ever
+                import h5py  # noqa: F401
             copies: dict[str, Tensor] = {n: _copy(t) for n, t in contents.tensors.items()}
             self._background.start(partial(commit, replace(contents, tensors=copies)), step)
         else:
@@ -114,31 +116,25 @@ class CheckpointManager:
     def steps(self) -> list[int]:
         """The steps whose checkpoints open, in order."""
         self._background.join()
-        return sorted({checkpoint.step for checkpoint in self._steps.readable()})
+        return sorted(checkpoint.step for checkpoint in self._steps.look(self._steps.readable))
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that passes its checksums; None on a new run."""
         self._background.join()
-        while candidates := self._steps.candidates():
-            try:
-                return self._first_whole(candidates[::-1])
-            except DamagedError:  # unless a writer has pruned them all since they were listed
-                if dict(self._steps.candidates()).keys() == dict(candidates).keys():
-                    raise
-        return None
+        return self._steps.look(self._latest)
 
     def best(self) -> Checkpoint | None:
         """The whole checkpoint with the best metric; None if no step has a number for it."""
         self._background.join()
-        found = {checkpoint.step: checkpoint for checkpoint in self._steps.readable()}
-        ranked = self._retention.ranked(self._metrics(list(found.values())))
-        return self._first_whole([(s, found[s]._location) for s in ranked]) if ranked else None
+        return self._steps.look(self._best)
 
     def __getitem__(self, step: int) -> Checkpoint:
         """The checkpoint of one step."""
         self._background.join()
-        if location := dict(self._steps.candidates()).get(as_step(step)):
-            return self._steps.read(as_step(step), location)
+        step = as_step(step)
+        for entry in self._steps.look(lambda run: list(run.newest_first())):
+            if entry.step == step:
+                return self._steps.read(entry)
         raise NotFoundError(f"{self._folder} has no step {step}. It has {some(self.steps(), 20)}.")
 
     def __contains__(self, step: int) -> bool:
@@ -152,18 +148,20 @@ class CheckpointManager:
         Returns the steps that were deleted, or with `dry_run` would be.
         """
         self.wait()
-        self._whole.clear()
+        self._steps.distrust_all()
         if (newest := self.latest()) is None:
             return []
         with self._folder.lock():
-            return self._prune(newest.step, foreign, dry_run)
+            return self._delete(self._unwanted(newest.step, foreign), dry_run)
 
     def clear(self) -> list[int]:
         """Delete this manager's own checkpoints, and nothing else. Returns their steps."""
         self.wait()
         with self._folder.lock():
             self._sweep()
-            return self._delete([found for found in self._steps.readable() if is_ours(found)])
+            run = self._steps.survey()
+            found = self._steps.readable(run, (e for e in run.entries[::-1] if e.has_our_name))
+            return self._delete(list(filter(is_ours, found)))
 
     def _name_of(self, step: int) -> str:
         return f"step-{step}{steps.ENDINGS[self._format]}"
@@ -171,7 +169,7 @@ class CheckpointManager:
     def _commit(self, step: int, overwrite: bool, contents: Contents) -> None:
         destination = self._folder / self._name_of(step)
         with self._folder.lock():
-            self._sweep()
+            self._sweep(steps.ENDINGS[self._format])
             replaced, broken = self._occupants(step, overwrite)
             for location in broken:
                 location.move(location.plus(f".damaged-{os.urandom(4).hex()}"))
@@ -181,49 +179,64 @@ class CheckpointManager:
                 contents, destination, writing.choose(destination, self._format, options), options
             )
             log.info("Saved step %d to %s", step, destination)
-            self._delete([old for old in replaced if old._location.name != destination.name])
-            self._prune(step)
+            self._steps.trust(Entry(destination, step, "", is_tensorflow=False))
+            self._delete([c for c in replaced if c._entry.location.name != destination.name])
+            try:
+                self._delete(self._unwanted(step))
+            except WeightpackError as error:  # the step is safe, and the next save tries again
+                log.warning("Saved step %d, but could not prune: %s", step, error)
 
     def _occupants(self, step: int, overwrite: bool) -> tuple[list[Checkpoint], list[Location]]:
         """Our checkpoints of this step: the whole ones, if they may be replaced, and the others."""
         whole, broken = [], []
-        for location in (location for at, location in self._steps.candidates() if at == step):
-            has_our_name = steps.OUR_NAME.fullmatch(location.name) and location.exists()
+        for entry in self._steps.survey().by_step.get(step, ()):
+            location = entry.location
+            is_in_the_way = location.name == self._name_of(step)
             try:
-                whole.append(self._verified(step, location))
-            except steps.UNREADABLE:
-                broken += [location] if has_our_name else []
+                whole.append(self._steps.verified(entry))
+            except series.UNREADABLE as error:
+                if not series.is_damage(error):
+                    raise
+                is_archive = location.is_file() or (location / directory_format.HEADER).is_file()
+                if entry.has_our_name and (is_archive or (is_in_the_way and location.exists())):
+                    broken.append(location)
+                continue
+            if not is_in_the_way and self._steps.is_export(entry):
                 continue
             if not overwrite:
                 raise ExistsError(f"{location} already holds step {step}. Pass overwrite=True.")
-            if not is_ours(whole[-1]) and location.name == self._name_of(step):
+            if not is_ours(whole[-1]) and is_in_the_way:
                 raise ExistsError(
                     f"{location} is another tool's, so it is never replaced. Move it."
                 )
         return [checkpoint for checkpoint in whole if is_ours(checkpoint)], broken
 
-    def _verified(self, step: int, location: Location) -> Checkpoint:
-        with steps.opened(location) as contents:
-            problems = verify(replace(contents, audits=[])).problems
-        if problems:
-            raise DamagedError(problems[0])
-        return self._steps.read(step, location)
+    def _latest(self, run: Run) -> Checkpoint | None:
+        found = self._first_whole(run, run.newest_first())
+        if found is None and run.recorded and not run.named:
+            raise DamagedError(
+                f"{self._folder} has no whole checkpoint, though its state file names "
+                f"{run.recorded!r}. Copy that back, or delete the state file to start afresh."
+            )
+        return found
 
-    def _first_whole(self, candidates: list[tuple[int, Location]]) -> Checkpoint:
-        problems = []
-        for step, location in candidates:
-            try:
-                checkpoint = self._verified(step, location)
-            except (DamagedError, NotFoundError) as error:
-                problems.append((step, error))
-                continue
-            listed = dict(self._steps.candidates()) if problems else {}
-            for passed, problem in problems:
-                if passed in listed:  # or else it was pruned under our feet
-                    warn(f"Passed over step {passed} for step {step}. {problem}")
-            log.info("Restoring step %d from %s", step, location)
-            return checkpoint
-        raise DamagedError(f"{self._folder} has no whole checkpoint. {problems[0][1]}")
+    def _best(self, run: Run) -> Checkpoint | None:
+        found = {checkpoint.step: checkpoint for checkpoint in self._steps.readable(run)}
+        if not found:
+            self._latest(run)  # raises unless the run is empty
+        ranked = self._retention.ranked(self._metrics(list(found.values())))
+        return self._first_whole(run, (found[step]._entry for step in ranked))
+
+    def _first_whole(self, run: Run, entries: Iterator[Entry]) -> Checkpoint | None:
+        found, passed = run.first_whole(entries, self._steps.verified)
+        if found is None:
+            if passed:
+                raise DamagedError(f"{self._folder} has no whole checkpoint. {passed[0][1]}")
+            return None
+        for entry, problem in passed:
+            warn(f"Passed over step {entry.step} for step {found.step}. {problem}")
+        log.info("Restoring step %d from %s", found.step, found._entry.location)
+        return found
 
     def _metrics(self, checkpoints: list[Checkpoint]) -> dict[int, dict[str, Any]]:
         metrics = {checkpoint.step: checkpoint.metrics for checkpoint in checkpoints}
@@ -235,50 +248,38 @@ class CheckpointManager:
             )
         return metrics
 
-    def _prune(self, spared: int, foreign: bool = False, dry_run: bool = False) -> list[int]:
+    def _unwanted(self, spared: int, foreign: bool = False) -> list[Checkpoint]:
         if self._retention.keeps_everything:
             return []
-        found = [c for c in self._steps.readable() if foreign or is_ours(c)]
-        found = self._without_damaged_best(found, spared)
-        metrics = self._metrics(found) if self._retention.best else {c.step: {} for c in found}
-        kept = self._retention.kept(metrics) | {spared}
-        return self._delete([c for c in found if c.step not in kept], dry_run)
-
-    def _without_damaged_best(self, found: list[Checkpoint], trusted: int) -> list[Checkpoint]:
-        """A damaged step must not take the place of the best whole one."""
-        by_step, places = {c.step: c for c in found}, self._retention.best or 0
-        for step in self._retention.ranked({c.step: c.metrics for c in found}):
-            if not places:
-                break
-            try:
-                if step != trusted and step not in self._whole:
-                    self._verified(step, by_step[step]._location)
-                self._whole.add(step)
-                places -= 1
-            except DamagedError:
-                found = [checkpoint for checkpoint in found if checkpoint.step != step]
-        return found
+        run = self._steps.survey()
+        found = {c.step: c for c in self._steps.readable(run) if foreign or is_ours(c)}
+        if self._retention.best:
+            metrics = self._metrics(list(found.values()))
+        else:
+            metrics = {step: {} for step in found}
+        kept = self._retention.kept(metrics, lambda step: self._steps.is_whole(found[step]._entry))
+        # The highest may be one that TensorFlow is about to put in its state file.
+        kept |= {spared, max(found, default=spared)}
+        return [c for c in found.values() if c.step not in kept and c._entry != run.named]
 
     def _delete(self, checkpoints: list[Checkpoint], dry_run: bool = False) -> list[int]:
-        deleted = []
-        for checkpoint in checkpoints:
-            location = checkpoint._location
-            is_directory = (location / directory_format.HEADER).is_file()
-            if is_directory and (others := directory_format.strangers(location)):
-                log.warning("Kept %s, since it also holds %s", location, some(others))
-                continue
-            if not dry_run:
-                steps.delete(location)
-                log.info("Deleted step %d at %s", checkpoint.step, location)
-            deleted.append(checkpoint.step)
-        return deleted
+        deleted = deleting.delete(self._folder, checkpoints, dry_run)
+        for checkpoint in deleted:
+            self._steps.forget(checkpoint._entry)
+        return sorted({checkpoint.step for checkpoint in deleted})
 
-    def _sweep(self) -> None:
-        """Under the lock no save is going on, so what is unfinished was left by a killed one."""
+    def _sweep(self, ending: str | None = None) -> None:
+        """Under the lock no save is going on, so what is unfinished was left by a killed one.
+
+        With another `ending` than a save's, it may be an export, which takes no lock.
+        """
         for name, location in self._folder.unfinished():
-            if steps.OUR_NAME.fullmatch(name):
-                location.remove()
-                log.info("Cleared %s, which an interrupted save left", location)
+            if (match := folders.OUR_NAME.fullmatch(name)) and ending in (None, match[2]):
+                try:
+                    location.remove()
+                    log.info("Cleared %s, which an interrupted save left", location)
+                except WeightpackError as error:
+                    log.warning("Could not clear what an interrupted save left: %s", error)
 
 
 def _copy(tensor: Tensor) -> InMemory:

@@ -1,7 +1,7 @@
 """Which steps stay: a pure function of the steps and their metrics."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +49,19 @@ class Retention:
         values = {s: v[0] if isinstance(v, list) and len(v) == 1 else v for s, v in values.items()}
         return {step: value for step, value in values.items() if isinstance(value, int | float)}
 
-    def kept(self, metrics: Metrics) -> set[int]:
-        steps = sorted(metrics, reverse=True)
+    def kept(self, metrics: Metrics, is_whole: Callable[[int], bool]) -> set[int]:
+        """`metrics` has the oldest first. A damaged step stays, but takes no whole one's place."""
         if self.keeps_everything or (self.best and self.lacks_metric(metrics)):
-            return set(steps)
-        kept = {*steps[: max(1, self.last or 0)], *self.ranked(metrics)[: self.best or 0]}
-        return kept | {step for step in steps if self.every and step % self.every == 0}
+            return set(metrics)
+        kept = {step for step in metrics if self.every and step % self.every == 0}
+        newest, best = list(metrics)[::-1], self.ranked(metrics)
+        for queue, places in ((newest, max(1, self.last or 0)), (best, self.best or 0)):
+            if places >= len(queue):  # all stay, so none need be read
+                kept.update(queue)
+                continue
+            for step in queue:
+                if not places:
+                    break
+                kept.add(step)
+                places -= is_whole(step)
+        return kept
