@@ -193,3 +193,27 @@ def test_frozen_graph(tmp_path):
     assert_same(wp.load(tmp_path / "frozen"), values | {"short": np.float32([1, 2, 2, 2])})
     with warns("not frozen.*'loose'"):
         wp.open(tmp_path / "thawed")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_writing_over_a_v1_checkpoint(tmp_path, sharded):
+    prefix, new = tmp_path / "m.ckpt", {"w": random(3)}
+    with tf.Graph().as_default(), tf1.Session() as live:
+        live.run(tf1.Variable(1.0, name="old").initializer)
+        tf1.train.Saver(sharded=sharded, write_version=1).save(live, str(prefix))
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError):
+        wp.save(prefix, new, overwrite=False)
+    assert snapshot(tmp_path) == before
+    wp.save(prefix, new)
+    for source in (prefix, tmp_path):
+        assert_same(wp.load(source), new)
+    assert_same(tf_read(tf.train.latest_checkpoint(tmp_path)), new)
+
+
+def test_the_state_file_keeps_a_namesake_in_a_folder_below(tmp_path):
+    wp.save(tmp_path / "best" / "m.ckpt", {"w": random(3)})
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "best/m.ckpt"\n')
+    wp.save(tmp_path / "m.ckpt", {"w": random(3)})
+    listed = tf.train.get_checkpoint_state(str(tmp_path)).all_model_checkpoint_paths
+    assert list(listed) == [f"{tmp_path}/best/m.ckpt", f"{tmp_path}/m.ckpt"]

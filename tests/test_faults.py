@@ -8,10 +8,13 @@ import stat
 from functools import partial
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 from helpers import CONTAINERS, command, fingerprint, random, snapshot
 
 import weightpack as wp
+from weightpack._core import errors
 from weightpack._storage import durable
 
 OLD, NEW = {"w": random(5), "old": random(2)}, {"w": random(300_000), "new": random(3)}
@@ -157,3 +160,122 @@ def test_a_disk_that_really_fills_up(tmp_path, name):
     )
     assert "Can't write" in done.stderr
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_replacing_keeps_permissions_narrow(tmp_path, name):
+    def files():
+        return [p for p in tmp_path.rglob("*") if p.is_file() and p.name != "checkpoint"]
+
+    save(tmp_path / name, OLD)
+    group = 1234 if os.geteuid() == 0 else os.getgroups()[-1] if os.getgroups() else os.getegid()
+    for file in files():
+        os.chown(file, -1, group)
+        file.chmod(0o640)
+    save(tmp_path / name, NEW)
+    assert {(p.stat().st_mode & 0o777, p.stat().st_gid) for p in files()} == {(0o640, group)}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("key", ["\ud800", "\udc80", "\udcc3\udca9", "\ud83d" + "\ude00", "a\0b"])
+@pytest.mark.filterwarnings("ignore::weightpack.WeightpackWarning")
+def test_a_name_that_is_saved_is_loaded(tmp_path, name, key):
+    try:
+        save(tmp_path / "new" / name, {key: random(2)})
+    except errors.UnsupportedError:
+        assert not os.listdir(tmp_path)
+    else:
+        assert list(wp.load(tmp_path / "new" / name)) == [key]
+
+
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="needs more than 32 axes")
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_rank_that_would_not_load_is_not_saved(tmp_path, name):
+    with pytest.raises(errors.UnsupportedError, match="rank"):
+        save(tmp_path / name, {"w": np.ones((1,) * 33)})
+    assert not os.listdir(tmp_path)
+
+
+def test_destinations_that_would_not_be_read_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wp.save("model", OLD, format="ckpt")
+    Path("mine").mkdir(), Path("mine/notes").touch(), Path("mine/.weightpack-unfinished").touch()
+    before = snapshot(tmp_path)
+    refused = {"-": None, "mine": None, "model": "dir", "model.index": "npz", "checkpoint": "ckpt"}
+    for destination, format in refused.items():
+        with pytest.raises((errors.UsageError, errors.ExistsError)):
+            wp.save(destination, NEW, format=format)
+    assert snapshot(tmp_path) == before
+
+
+def test_two_dots_after_a_link(tmp_path):
+    (tmp_path / "far" / "below").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("far/below")
+    wp.save(tmp_path / "link/../a.npz", OLD)
+    assert sorted(os.listdir(tmp_path)) == ["far", "link"]
+    assert state(tmp_path / "far/a.npz") == state(tmp_path / "link/../a.npz") == "old"
+    with pytest.raises(errors.NotFoundError):
+        wp.load(tmp_path / "far/absent/../a.npz")
+
+
+@pytest.mark.parametrize("backdated", [False, True])
+@pytest.mark.parametrize("kind", ["npy", "contiguous", "chunked"])
+def test_a_file_that_is_rewritten_in_place(tmp_path, kind, backdated):
+    path = tmp_path / ("w.npy" if kind == "npy" else "w.h5")
+
+    def write(value):
+        if kind == "npy":
+            np.save(path, np.full(9, value))
+        else:
+            with h5py.File(path, "w") as file:
+                file.create_dataset("w", data=np.full(9, value), chunks=kind == "chunked" or None)
+        if backdated:
+            os.utime(path, (1, 1))
+
+    write(1)
+    with wp.open(path) as archive:
+        assert archive["w"][0] == 1
+        write(2)
+        with pytest.raises(errors.StorageError, match="changed while"):
+            archive["w"]
+
+
+def test_a_file_that_is_only_moved_reads_on(tmp_path):
+    np.save(path := tmp_path / "w.npy", np.ones(2))
+    with wp.open(path) as archive:
+        for change in (partial(path.chmod, 0o400), partial(path.rename, tmp_path / "other")):
+            change()
+            assert archive["w"][0] == 1
+
+
+def test_the_drive_is_flushed_where_fsync_does_not(tmp_path, monkeypatch):
+    import fcntl
+
+    flushed = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(
+        fcntl, "fcntl", lambda fd, call: flushed.append((os.fstat(fd).st_ino, call))
+    )
+    save(tmp_path / "a.npz", OLD)
+    assert flushed == [(path.stat().st_ino, 51) for path in (tmp_path / "a.npz", tmp_path)]
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux")
+@pytest.mark.parametrize("name", WRITERS)
+def test_converting_in_place_where_open_files_are_pinned(tmp_path, monkeypatch, name):
+    def replace(source, target, real=os.replace):
+        if target in (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        real(source, target)
+
+    save(tmp_path / name, OLD)
+    monkeypatch.setattr(durable, "OPEN_FILES_ARE_PINNED", True)
+    monkeypatch.setattr(os, "replace", replace)
+    wp.convert(tmp_path / name, tmp_path / name, overwrite=True, include="w")
+    assert list(wp.load(tmp_path / name)) == ["w"]
+
+
+def test_a_missing_drive(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(errors.NotFoundError, match="no drive"):
+        patch.setattr(os.path, "isdir", lambda path: False)
+        save(tmp_path / "a.npz", OLD)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from weightpack import names
+from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import (
@@ -18,7 +19,7 @@ from weightpack._core.errors import (
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats import header, npy
 from weightpack._formats.stored import Stored, WriteOptions, payload_size, pour
-from weightpack._storage import UNFINISHED, Location
+from weightpack._storage import UNFINISHED, File, Location
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -37,7 +38,7 @@ _Receipt = tuple[int, int, int]  # payload size, checksum, offset
 class _Member(Tensor):
     """Its file is not touched until it is needed, so `ls` reads the header alone."""
 
-    __slots__ = ("_folder", "_stored", "mappable", "name", "offset", "place")
+    __slots__ = ("_folder", "_stored", "mappable_by", "name", "offset", "place")
 
     def __init__(
         self, folder: Location, entry: header.Entry, dtype: DType, shape: Shape, size: int, crc: int
@@ -45,7 +46,8 @@ class _Member(Tensor):
         super().__init__(dtype, shape, size, crc)
         self._folder = folder
         self.name, self.place, self.offset = entry["name"], entry["place"], entry["offset"]
-        self.mappable = False
+        self.mappable_by: File | None = None
+        """The header, if this tensor may be mapped."""
         self._stored: Stored | None = None
         if "/" in self.place or "\\" in self.place:
             raise damaged(
@@ -75,7 +77,12 @@ class _Member(Tensor):
         return self.stored().read()
 
     def map(self) -> Array:
-        return self.stored().map() if self.mappable else self.read()
+        if self.mappable_by is None:
+            return self.read()
+        array = self.stored().map()
+        if not self.mappable_by.is_current():  # no checksum will tell us of another save's file
+            raise self.mappable_by.changed()
+        return array
 
     def audit(self) -> None:
         """We go by the header, but NumPy goes by the preamble."""
@@ -86,11 +93,13 @@ class _Member(Tensor):
 
 
 def read(folder: Location) -> Contents:
-    data = (folder / HEADER).read_whole()
+    file = (folder / HEADER).open(hold=False)
+    limits.check(file, "the size in bytes", file.size, limits.HEADER_BYTES)
+    data = bytes(file.read(0, file.size))
     contents = header.decode(data, folder, "directory", partial(_Member, folder))
     members = [tensor for tensor in contents.tensors.values() if isinstance(tensor, _Member)]
     for member in sorted(members, key=lambda member: -member.nbytes)[:_MOST_MAPS]:
-        member.mappable = True
+        member.mappable_by = file
     contents.audits.extend(member.audit for member in members)
     return contents
 
@@ -167,8 +176,15 @@ def _check_replaceable(destination: Location, overwrite: bool) -> None:
             f"{destination} is a file, and a directory archive can't replace it. "
             "Choose another destination, or give it an ending such as .npz."
         )
+    if destination.plus(".index").is_file():
+        raise ExistsError(
+            f"{destination} is a TensorFlow checkpoint, which would be read in place of a "
+            "directory of that name. Choose another destination."
+        )
     present = set(destination.names() or ()) - _DESKTOP_LITTER
-    if not present or (UNFINISHED in present and HEADER not in present):
+    # We leave that mark only on storage that can't rename. Elsewhere it came with a copy.
+    is_abandoned = not destination.is_local and UNFINISHED in present and HEADER not in present
+    if not present or is_abandoned:
         return
     if HEADER not in present:
         raise ExistsError(

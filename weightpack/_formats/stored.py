@@ -1,7 +1,7 @@
 """Tensors that lie in a file as they are, and the helpers that writers share."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -67,10 +67,10 @@ class Stored(Tensor):
     def chunks(self) -> Iterator[Bytes]:
         self._require()
         buffer = memoryview(bytearray(min(self.nbytes, CHUNK_BYTES)))
-        crc = 0
+        read_into, crc = self._reader(), 0
         for start in range(0, self.nbytes, CHUNK_BYTES):
             chunk = buffer[: self.nbytes - start]
-            self.file.read_into(self.offset + start, chunk)
+            read_into(self.offset + start, chunk)
             crc = crc32c(chunk, crc)
             yield chunk
         check_crc(self, self.checksum, crc)
@@ -80,10 +80,10 @@ class Stored(Tensor):
         if self.dtype is STRING:
             return super().read()
         array = allocate(self)
-        target, crc = bytes_of(array), 0
+        read_into, target, crc = self._reader(), bytes_of(array), 0
         for start in range(0, self.nbytes, CHUNK_BYTES):
             chunk = target[start : start + CHUNK_BYTES]
-            self.file.read_into(self.offset + start, chunk)
+            read_into(self.offset + start, chunk)
             crc = crc32c(chunk, crc)
         check_crc(self, self.checksum, crc)
         return array
@@ -97,6 +97,12 @@ class Stored(Tensor):
         if self.dtype is STRING:
             return unpack_strings(payload.tobytes(), self.shape, self)
         return payload.view(self.dtype.numpy).reshape(self.shape)
+
+    def _reader(self) -> Callable[[int, memoryview], None]:
+        if self.checksum is not None:
+            return self.file.read_checksummed_into
+        self.file.settle()
+        return self.file.read_into
 
     def _require(self) -> None:
         if self.end > self.file.size:

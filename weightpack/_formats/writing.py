@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
-from weightpack._core.errors import ExistsError, UsageError, warn
-from weightpack._formats import directory, h5, npz, safetensors
+from weightpack._core.errors import ExistsError, UnsupportedError, UsageError, some, warn
+from weightpack._formats import directory, finding, h5, npz, safetensors
 from weightpack._formats.stored import WriteOptions
 from weightpack._formats.tensorflow import bundle_writer
 from weightpack._storage import Location
@@ -28,6 +29,7 @@ WRITERS = {
     "safetensors": Writer(r"\.safetensors", safetensors.write),
     "checkpoint": Writer(r"\.ckpt(-\d+)?", bundle_writer.write, is_one_file=False),
 }
+_SPLIT_CHARACTER = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 _SYNONYMS = {"dir": "directory", "hdf5": "h5", "ckpt": "checkpoint", "tensorflow": "checkpoint"}
 
 
@@ -40,6 +42,11 @@ def format_named(name: str) -> str:
 
 def choose(destination: Location, requested: str | None, options: WriteOptions) -> str:
     """The format to write. This makes the checks that need no source, so they come first."""
+    if str(destination) == "-":
+        raise UsageError(
+            "Expected a path as the destination, found '-': weights can't be written to standard "
+            "output. Give a name such as weights.npz."
+        )
     name = _format_by_ending(destination) if requested is None else format_named(requested)
     if options.compress and not WRITERS[name].compresses:
         raise UsageError(f"{destination}: only npz and h5 can be compressed, and this is {name}.")
@@ -47,6 +54,11 @@ def choose(destination: Location, requested: str | None, options: WriteOptions) 
         raise UsageError(
             f"{destination}: workers can share the writing of a directory, but not of one {name} "
             "file. Write a directory, or pass no executor."
+        )
+    if (whole := finding.whole_of(destination)).name != destination.name:
+        raise UsageError(
+            f"{destination} has the name of a part of {whole}, and would be read as that. "
+            "Choose another destination."
         )
     if WRITERS[name].is_one_file:
         if destination.is_file():
@@ -61,12 +73,28 @@ def choose(destination: Location, requested: str | None, options: WriteOptions) 
 
 
 def write(contents: Contents, destination: Location, format: str, options: WriteOptions) -> None:
-    limits.check_names(destination, contents.tensors)
-    if "" in contents.tensors:
-        raise UsageError(f"{destination}: a tensor has an empty name. Give it one.")
+    _check_readable(contents, destination)
     if destination.name.endswith(".weights.h5"):
         warn(f"{destination} is not in Keras's layout: load it with weightpack.tf.restore.")
-    WRITERS[format].write(contents, destination, options)
+    writer = WRITERS[format]
+    # One file is committed by one rename, so its writers have no need to take turns.
+    with nullcontext() if writer.is_one_file else destination.exclusive():
+        writer.write(contents, destination, options)
+
+
+def _check_readable(contents: Contents, destination: Location) -> None:
+    """Refuse now what every reader would refuse later, or would read as something else."""
+    tensors = contents.tensors
+    limits.check_names(destination, tensors)
+    if "" in tensors:
+        raise UsageError(f"{destination}: a tensor has an empty name. Give it one.")
+    if split := [name for name in tensors if not name.isascii() and _SPLIT_CHARACTER.search(name)]:
+        raise UnsupportedError(
+            f"{destination}: expected text as names, found surrogate pairs in {some(split)}. "
+            "Rename them."
+        )
+    for shape, name in {tensor.shape: name for name, tensor in tensors.items()}.items():
+        limits.checked_shape(destination, name, map(int, shape))
 
 
 def _format_by_ending(destination: Location) -> str:

@@ -6,12 +6,12 @@ import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any
 
 from weightpack._core import limits
 from weightpack._core.dtypes import Array
-from weightpack._core.errors import DamagedError, ExistsError, damaged
+from weightpack._core.errors import DamagedError, ExistsError, StorageError, damaged
 from weightpack._core.tensor import Bytes
 
 UNFINISHED = ".weightpack-unfinished"
@@ -32,6 +32,20 @@ class File(ABC):
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
         """Fill all of `target`, or raise."""
+
+    def read_checksummed_into(self, offset: int, target: memoryview) -> None:
+        """For a caller whose checksum will show whether the file was rewritten meanwhile."""
+        self.read_into(offset, target)
+
+    def settle(self) -> None:  # noqa: B027
+        """Call this before reading what has no checksum, so that any later rewrite shows."""
+
+    def is_current(self) -> bool:
+        """False if its path is known to lead to another file by now, or to none."""
+        return True
+
+    def changed(self) -> StorageError:
+        return StorageError(f"{self} changed while it was being read. Open it again.")
 
     def read(self, offset: int, size: int) -> Bytes:
         self.require(offset, size)
@@ -54,6 +68,7 @@ class File(ABC):
 
     def stream(self, start: int = 0, size: int | None = None) -> IO[bytes]:
         """A file object over a part of the file, for libraries that want one."""
+        self.settle()
         return _Stream(self, start, self.size - start if size is None else size)  # type: ignore[return-value]
 
     def require(self, offset: int, size: int) -> None:
@@ -209,6 +224,17 @@ class Location(ABC):
     @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Wait until no other process holds this folder, where the storage has locks."""
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Be the only writer of this name, for a change that takes several steps.
+
+        This is independent of the `lock` of its folder, whose holder may be waiting for us.
+        """
+        return nullcontext()
+
+    def replacing(self, earlier: Iterable[Location]) -> Location:
+        """The same place, where `commit_file` allows nobody more than those files do."""
+        return self
 
     @abstractmethod
     def unfinished(self) -> list[tuple[str, Location]]:

@@ -6,25 +6,38 @@ import re
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import IO
+from typing import IO, Protocol
+from weakref import WeakSet
 
 from weightpack._core.errors import NotFoundError, StorageError, WeightpackError
 from weightpack._core.tensor import Bytes
+from weightpack._storage import locks
 from weightpack._storage.base import Location, Sink
+from weightpack._storage.permissions import Permissions
 
 BINARY = getattr(os, "O_BINARY", 0)
-ASIDE = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{12}\.partial")
+ASIDE = re.compile(r"\.(?P<name>.+)\.([0-9a-f]{12}|lock)\.partial")
+OPEN_FILES_ARE_PINNED = sys.platform == "win32"
+"""Whether a file that is open can be neither replaced nor deleted."""
 
 _BATCH_BYTES = 256 << 10
 _WRITEBACK_BYTES = 8 << 20
-_NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
+_NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM)
 _WAYS_OUT = {
     errno.ENOSPC: "Free some space, or write to another disk.",
     errno.EDQUOT: "Free some space, or write to another disk.",
     errno.EMFILE: "Raise the limit on open files (ulimit -n).",
 }
+
+
+class Holder(Protocol):
+    def let_go_of(self, path: str) -> None: ...
+
+
+holders: WeakSet[Holder] = WeakSet()
+"""Our own open files, where those are pinned."""
 
 
 def failure(where: object, verb: str, error: OSError) -> WeightpackError:
@@ -99,15 +112,15 @@ class LocalSink(Sink):
 
 
 @contextmanager
-def create(path: str, where: Location, *, sync: bool = False) -> Iterator[Sink]:
+def create(path: str, where: Location, *, sync: bool = False, mode: int = 0o666) -> Iterator[Sink]:
     with explained(where, "write"):
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | BINARY, 0o666)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | BINARY, mode)
         try:
             sink = LocalSink(descriptor, os.path.dirname(path))
             yield sink
             sink.flush()
             if sync:
-                os.fsync(descriptor)
+                _sync(descriptor)
             else:
                 sink.start_writeback()
         finally:
@@ -115,12 +128,29 @@ def create(path: str, where: Location, *, sync: bool = False) -> Iterator[Sink]:
 
 
 @contextmanager
-def commit_file(path: str, where: Location, replace: bool) -> Iterator[Sink]:
+def exclusive(path: str, where: Location) -> Iterator[None]:
+    folder, name = os.path.split(os.path.realpath(path))
+    with explained(where, "write"):
+        made = make_folders(folder)
+        try:
+            with locks.file(os.path.join(folder, f".{name[:56]}.lock.partial"), where):
+                yield
+        finally:
+            _remove_if_empty(made)
+
+
+@contextmanager
+def commit_file(
+    path: str, where: Location, replace: bool, earlier: Iterable[str] = ()
+) -> Iterator[Sink]:
     with _beside(path, where) as (aside, path):
-        with create(aside, where, sync=True) as sink:
-            _inherit_permissions(aside, path)
+        permissions = Permissions.narrowest([path, *earlier])
+        with create(aside, where, sync=True, mode=0o600 if permissions else 0o666) as sink:
+            if permissions:
+                permissions.give_to(aside)
             yield sink
         if replace:
+            _unpin(path)
             os.replace(aside, path)
         else:
             _rename_unless_taken(aside, path, where)
@@ -130,8 +160,8 @@ def commit_file(path: str, where: Location, replace: bool) -> Iterator[Sink]:
 def commit_folder(path: str, where: Location, replace: bool) -> Iterator[str]:
     with _beside(path, where) as (aside, path):
         os.mkdir(aside)
-        _inherit_permissions(aside, path)
-        yield aside
+        with _with_permissions_of(path, aside):
+            yield aside
         _sync_folder(aside)
         if not (os.path.isdir(path) and os.listdir(path)):
             with suppress(FileNotFoundError):
@@ -144,13 +174,18 @@ def commit_folder(path: str, where: Location, replace: bool) -> Iterator[str]:
 
 
 def duplicate(path: str, target: str) -> None:
+    target = os.path.realpath(target)
     aside = _aside(target)
     try:
         try:
             os.link(path, aside)
         except OSError:  # a file system without hard links
+            os.close(os.open(aside, os.O_WRONLY | os.O_CREAT, 0o600))
             shutil.copyfile(path, aside)
             sync_files([aside])
+            if permissions := Permissions.narrowest([path]):
+                permissions.give_to(aside)
+        _unpin(target)
         os.replace(aside, target)
         _sync_folder(os.path.dirname(target))
     finally:
@@ -158,6 +193,7 @@ def duplicate(path: str, target: str) -> None:
 
 
 def remove(path: str) -> None:
+    _unpin(path)
     with suppress(FileNotFoundError):
         if os.path.isdir(path) and not os.path.islink(path):
             aside = path if ASIDE.fullmatch(os.path.basename(path)) else _aside(path)
@@ -171,7 +207,8 @@ def sync_files(paths: list[str]) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDWR | BINARY)
         try:
-            os.fsync(descriptor)
+            # To empty the drive's cache once does for them all.
+            (_sync if path == paths[-1] else os.fsync)(descriptor)
         finally:
             os.close(descriptor)
 
@@ -180,6 +217,8 @@ def make_folders(path: str) -> list[str]:
     """Make `path` and its parents, durably. Returns those that are new, deepest first."""
     if os.path.isdir(path):
         return []
+    if os.path.dirname(path) == path:
+        raise FileNotFoundError(errno.ENOENT, f"there is no drive or share {path}")
     made = make_folders(os.path.dirname(path))
     os.makedirs(path, exist_ok=True)
     try:
@@ -223,9 +262,44 @@ def _remove_if_empty(folders: list[str]) -> None:
             os.rmdir(folder)
 
 
-def _inherit_permissions(aside: str, path: str) -> None:
-    with suppress(OSError):
-        os.chmod(aside, stat.S_IMODE(os.stat(path).st_mode))
+@contextmanager
+def _with_permissions_of(path: str, aside: str) -> Iterator[None]:
+    """Give the folder `aside`, and the files that are put in it, those of the folder `path`."""
+    if not os.path.isdir(path) or not (of_folder := Permissions.narrowest([path])):
+        yield
+        return
+    of_files = Permissions.narrowest(_files_in(path))
+    is_private = of_files is not None and not of_files.mode & stat.S_IROTH
+    (of_folder._replace(mode=of_folder.mode & ~0o77) if is_private else of_folder).give_to(aside)
+    yield
+    if of_files:
+        for file in _files_in(aside):
+            of_files.give_to(file)
+    of_folder.give_to(aside)
+
+
+def _files_in(folder: str) -> list[str]:
+    return [os.path.join(folder, name) for name in os.listdir(folder)]
+
+
+def _unpin(path: str) -> None:
+    for holder in list(holders):
+        holder.let_go_of(path)
+
+
+def _sync(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's cache."""
+    if sys.platform != "win32":
+        import fcntl
+
+        if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+            try:
+                fcntl.fcntl(descriptor, full_sync)
+                return
+            except OSError as error:
+                if error.errno not in _NOT_OFFERED:
+                    raise
+    os.fsync(descriptor)
 
 
 def _sync_folder(path: str) -> None:
@@ -233,7 +307,7 @@ def _sync_folder(path: str) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     except OSError as error:
         if error.errno not in _NOT_OFFERED:
             raise

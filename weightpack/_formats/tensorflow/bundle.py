@@ -14,7 +14,14 @@ import numpy as np
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, DType, Shape
-from weightpack._core.errors import NotFoundError, UnsupportedError, damaged, some, warn
+from weightpack._core.errors import (
+    NotFoundError,
+    UnsupportedError,
+    WeightpackError,
+    damaged,
+    some,
+    warn,
+)
 from weightpack._core.tensor import Computed, Tensor, crc32c, split_strings
 from weightpack._formats import diagnosis
 from weightpack._formats.stored import BigEndian, Stored, check_crc, check_within_files
@@ -26,6 +33,7 @@ DATA_FILE = re.compile(r"(?P<prefix>.+)\.data-\d{5}-of-\d{5}")
 VERSION = 1
 
 _MOST_HELD_SHARDS = 128
+_MOST_TRIES = 10
 
 
 def data_file(prefix: Location, shard: int, shards: int) -> Location:
@@ -37,7 +45,21 @@ def data_files(prefix: Location) -> list[Location]:
 
 
 def read(prefix: Location) -> Contents:
-    index = prefix.plus(".index").open()
+    """An index and its data are of one save if the index is still there once the data is open."""
+    for _ in range(_MOST_TRIES):
+        index = prefix.plus(".index").open()
+        try:
+            contents = _read(prefix, index)
+        except WeightpackError:
+            if index.is_current():
+                raise
+        else:
+            if index.is_current():
+                return contents
+    raise index.changed()
+
+
+def _read(prefix: Location, index: File) -> Contents:
     diagnosis.refuse_placeholder(index)
     entries = dict(Table(index).items())
     limits.check(index, "the number of tensors", len(entries) - 1, limits.TENSORS)

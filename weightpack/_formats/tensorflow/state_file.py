@@ -1,7 +1,8 @@
 """The text file named `checkpoint`, which lists the checkpoints in a folder."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from weightpack._core.errors import DamagedError, ExistsError, damaged
@@ -20,9 +21,13 @@ def matches(head: bytes) -> bool:
 
 class StateFile:
     def __init__(self, location: Location) -> None:
+        self._location = location
+        self._load()
+
+    def _load(self) -> None:
         from google.protobuf import text_format
 
-        self._location = location
+        location = self._location
         self._state: Any = messages.new("CheckpointState")
         if location.is_file():
             try:
@@ -52,34 +57,53 @@ class StateFile:
     def add(self, name: str) -> None:
         import time
 
-        state, encoded = self._state, name.encode(errors="surrogateescape")
-        if state.model_checkpoint_path and not state.all_model_checkpoint_paths:
-            state.all_model_checkpoint_paths.append(state.model_checkpoint_path)
-        timed = bool(state.all_model_checkpoint_timestamps)
-        self._forget({name})
-        state.model_checkpoint_path = encoded
-        state.all_model_checkpoint_paths.append(encoded)
-        if timed:  # TensorFlow's manager pairs the two lists, and forgets what has no time
-            state.all_model_checkpoint_timestamps.append(time.time())
-        self._save()
+        with self._changing() as state:
+            paths, times = state.all_model_checkpoint_paths, state.all_model_checkpoint_timestamps
+            is_timed = bool(times)
+            if state.model_checkpoint_path and state.model_checkpoint_path not in paths:
+                paths.append(state.model_checkpoint_path)
+            self._forget({name})
+            state.model_checkpoint_path = name.encode(errors="surrogateescape")
+            paths.append(state.model_checkpoint_path)
+            if is_timed:  # TensorFlow's manager pairs the two lists, and forgets what has no time
+                times.extend([time.time()] * (len(paths) - len(times)))
 
     def drop(self, names: Collection[str]) -> None:
-        self._forget(names)
-        paths = self._state.all_model_checkpoint_paths
-        if base_name(self.latest) in names:
-            self._state.model_checkpoint_path = paths[-1] if paths else b""
-        if self._state.model_checkpoint_path:
-            self._save()
-        else:
-            self._location.remove()
+        with self._changing() as state:
+            self._forget(names)
+            paths = state.all_model_checkpoint_paths
+            if self._means_one_of(self.latest, names):
+                state.model_checkpoint_path = paths[-1] if paths else b""
+
+    @contextmanager
+    def _changing(self) -> Iterator[Any]:
+        """Start from what the file says now, since another writer may have added to it."""
+        with self._location.exclusive():
+            self._load()
+            yield self._state
+            if self._state.model_checkpoint_path or self._state.all_model_checkpoint_paths:
+                self._save()
+            else:
+                self._location.remove()
 
     def _forget(self, names: Collection[str]) -> None:
         paths = self._state.all_model_checkpoint_paths
         times = self._state.all_model_checkpoint_timestamps
         for index in reversed(range(len(paths))):
-            if base_name(messages.text(paths[index])) in names:
+            if self._means_one_of(messages.text(paths[index]), names):
                 del paths[index]
                 del times[index : index + 1]
+
+    def _means_one_of(self, recorded: str, names: Collection[str]) -> bool:
+        """A recorded folder may be stale, so the name decides, but for a namesake below us."""
+        if base_name(recorded) not in names:
+            return False
+        folder = self._location.parent
+        try:
+            index = folder.member(recorded).plus(".index")
+        except DamagedError:
+            return True
+        return index.identity == (folder / index.name).identity or not index.is_file()
 
     def _save(self) -> None:
         from google.protobuf import text_format
