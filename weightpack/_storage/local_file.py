@@ -20,6 +20,7 @@ from weightpack._storage.base import File, Location
 from weightpack._storage.durable import explained, failure
 
 _TICK_NS = 16_000_000  # the clock that stamps files is no coarser on Linux, macOS or Windows
+_LINUX_COARSE_CLOCK = 5
 
 
 class LocalFile(File):
@@ -59,9 +60,11 @@ class LocalFile(File):
     def settle(self) -> None:
         """A rewrite within the same tick of the clock would leave the file's times as they are."""
         if not self._is_settled:
-            age = time.time_ns() - max(self._status.st_mtime_ns, self._status.st_ctime_ns)
-            if 0 <= age < _TICK_NS:
-                time.sleep((_TICK_NS - age) / 1e9)
+            stamp = (
+                self._status.st_ctime_ns if sys.platform != "win32" else self._status.st_mtime_ns
+            )
+            while -2 * _TICK_NS < _earliest_next_stamp() - stamp <= 0:
+                time.sleep(0.0005)
             self._is_settled = True
 
     def is_current(self) -> bool:
@@ -137,6 +140,12 @@ class LocalFile(File):
                 with open(descriptor, "rb", closefd=False) as stream:
                     self._map = np.memmap(stream, mode="r")
         return self._map
+
+
+def _earliest_next_stamp() -> int:
+    if sys.platform == "linux":
+        return time.clock_gettime_ns(_LINUX_COARSE_CLOCK)
+    return time.time_ns() - _TICK_NS
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
