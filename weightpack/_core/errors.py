@@ -38,6 +38,10 @@ class UnsupportedError(WeightpackError, ValueError):
     """Input may be sound, but it is of a kind or a size that we refuse."""
 
 
+class NewerFormatError(UnsupportedError):
+    """A file asks for a later reader than this one, so it is not to be taken for damaged."""
+
+
 class UsageError(WeightpackError, ValueError):
     """The arguments ask for something that can't be done."""
 

@@ -139,6 +139,8 @@ def _read_folder(folder: Location) -> Contents | None:
 def _read_saved_model(folder: Location) -> Contents:
     prefix, model = folder / "variables" / "variables", folder / "saved_model.pb"
     if folders.is_prefix(prefix):
+        if model.is_file():
+            graph.warn_of_constants(model)
         return read(prefix)
     if model.is_file():
         file = model.open()

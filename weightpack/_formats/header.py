@@ -9,7 +9,7 @@ from typing import Any
 from weightpack._core import dtypes, limits, plain_json, schemas
 from weightpack._core.contents import LAYOUTS, ROLES, WEIGHT, Contents, Layout, Note
 from weightpack._core.dtypes import STRING, DType, Shape
-from weightpack._core.errors import UnsupportedError, damaged
+from weightpack._core.errors import NewerFormatError, damaged
 from weightpack._core.tensor import Tensor, crc32c
 
 MAJOR = 1
@@ -105,7 +105,7 @@ def parse(data: bytes, where: object) -> dict[str, Any]:
         )
     version = str(header.get("version"))
     if version.partition(".")[0] != str(MAJOR):
-        raise UnsupportedError(
+        raise NewerFormatError(
             f"{where} is in format version {version!r:.20}, and this weightpack reads version "
             f"{MAJOR}. If it is from a newer weightpack, upgrade."
         )
@@ -155,7 +155,7 @@ def _digest(covered: list[Any]) -> str:
 def _describe(fields: Entry, name: str, where: object) -> tuple[DType, Shape, int, int]:
     dtype = dtypes.BY_NAME.get(_field(fields, "dtype", str, where))
     if dtype is None:
-        raise UnsupportedError(
+        raise NewerFormatError(
             f"{where}: tensor {name!r} has the unknown dtype {fields['dtype']!r:.40}. "
             "If it is from a newer weightpack, upgrade."
         )

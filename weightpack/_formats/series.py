@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from weightpack._core.contents import Contents
 from weightpack._core.errors import (
     DamagedError,
+    NewerFormatError,
     NotFoundError,
     StorageError,
     UnsupportedError,
@@ -75,10 +76,7 @@ def header_of(entry: Entry, contents: Contents) -> Header:
 
 def is_damage(error: Exception) -> bool:
     """A step that we can make nothing of is damaged, unless it asks for a newer reader."""
-    is_newer = isinstance(error, UnsupportedError) and re.search(
-        r"(upgrade|Upgrade weightpack)\.$", str(error)
-    )
-    return isinstance(error, UNREADABLE) and not is_newer
+    return isinstance(error, UNREADABLE) and not isinstance(error, NewerFormatError)
 
 
 class Run:

@@ -1,6 +1,7 @@
 """`.keras`: a ZIP file or a folder of `config.json`, `metadata.json` and `model.weights.h5`."""
 
 import json
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,7 +20,8 @@ WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
 
 _ASSETS = "assets"
 _CHECKED_WHEN_OPENED = 16 << 20
-_checking = threading.Lock()
+_checking: dict[int, threading.Lock] = {}
+"""By process, since a forked child may inherit one that is held."""
 
 
 def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
@@ -116,7 +118,7 @@ class _Gate:
         self._unchecked: ZipMember | None = member
 
     def check(self) -> None:
-        with _checking:
+        with _checking.setdefault(os.getpid(), threading.Lock()):
             if self._unchecked is not None:
                 for _ in self._unchecked.chunks(f"{self._unchecked.file}: member {WEIGHTS!r}"):
                     pass

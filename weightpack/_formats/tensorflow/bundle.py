@@ -15,8 +15,8 @@ from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import (
+    NewerFormatError,
     NotFoundError,
-    UnsupportedError,
     WeightpackError,
     damaged,
     some,
@@ -89,7 +89,7 @@ class _Bundle:
         self._shards: dict[int, File] = {}
         self.stored: dict[str, Stored] = {}
         if self.header.version.min_consumer > VERSION:
-            raise UnsupportedError(
+            raise NewerFormatError(
                 f"{index} needs a reader of version {self.header.version.min_consumer}, "
                 f"and ours is of version {VERSION}. Upgrade weightpack."
             )

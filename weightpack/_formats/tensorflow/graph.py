@@ -10,7 +10,7 @@ from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import DamagedError, WeightpackError, damaged, some, warn
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats.tensorflow import messages, tensor_proto, wire
-from weightpack._storage import File
+from weightpack._storage import File, Location
 
 _VARIABLE_OPS = (b"Variable", b"VariableV2", b"VarHandleOp")
 _NODE, _LIBRARY = 1, 2
@@ -66,9 +66,10 @@ def read_saved_model(file: File) -> Contents | None:
     return contents if any(map(_could_be_weight, contents.tensors.values())) else None
 
 
-def warn_of_constants(file: File) -> None:
+def warn_of_constants(location: Location) -> None:
     """For a SavedModel with variables, whose graph may hold more weights."""
     with suppress(WeightpackError):  # the variables can be read without it
+        file = location.open(hold=False)
         graph = wire.one(wire.one(_whole(file), _META_GRAPHS, file), _GRAPH_DEF, file)
         nodes = (node for _, node in _nodes(graph, file) if len(node) >= _LARGE_CONSTANT_BYTES)
         constants = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from weightpack._core import dtypes, limits
 from weightpack._core.dtypes import DType, Shape
-from weightpack._core.errors import UnsupportedError, damaged
+from weightpack._core.errors import NewerFormatError, damaged
 from weightpack._core.tensor import Bytes
 
 # "number name type", with * for a repeated field. Text is bytes, since names need not be UTF-8.
@@ -63,7 +63,7 @@ def dtype_of(number: int, where: object, name: str) -> DType | None:
     if number > _REFERENCE:
         number -= _REFERENCE
     if number not in DTYPES and number not in _HANDLES:
-        raise UnsupportedError(
+        raise NewerFormatError(
             f"{where}: tensor {name!r} has TensorFlow's data type {number}, which we don't know. "
             "If it is from a new TensorFlow, upgrade weightpack."
         )
