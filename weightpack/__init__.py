@@ -52,7 +52,7 @@ _ON_DEMAND = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("tensorboard", "tf", "torch"):
+        if name in ("jax", "keras", "tensorboard", "tf", "torch"):
             return importlib.import_module(f"weightpack.{name}")
         if name in _ON_DEMAND:
             return getattr(importlib.import_module(f"weightpack.{_ON_DEMAND[name]}"), name)

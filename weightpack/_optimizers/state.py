@@ -168,6 +168,11 @@ def group_name(optimizer: str, index: int) -> str:
     return f"{optimizer}#{index}" if index else optimizer
 
 
+def group_of(note: Note) -> int:
+    """The group of parameters that a slot is in."""
+    return int((note.settings or {}).get("group", 0))
+
+
 def word_of(note: Note) -> str | None:
     return "average" if note.role == "average" else note.slot or note.quantity
 

@@ -20,9 +20,10 @@ def needs(plan: Plan, saved: list[OptimizerState]) -> dict[str, Need]:
     trained = {weight for state in saved for weight, _ in state.by_weight}
     has_strangers = any(state.slots and state.name not in target.optimizers for state in saved)
     found = {}
-    for name, (everything, *models) in target.unprepared.items():
+    for name, choices in target.unprepared.items():
+        everything, *models = choices or [[]]
         namesake = next((state for state in saved if state.name == name and state.slots), None)
-        if name in target.given or len(target.optimizers) == 1:
+        if not choices or target.given == {name} or len(target.optimizers) == 1:
             weights = [*everything, *(w for w in origins if origins[w] in trained)]
         elif namesake is None and not has_strangers:
             continue
@@ -157,9 +158,9 @@ def choose(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -
         lambda match: bool(match.saved.slots) == bool(ours.slots),
         trained_them,
         lambda match: bool(match.by_position),
-        # The name that we gave an optimizer says nothing of which in the source is meant.
+        # The name that we gave a lone optimizer says nothing of which in the source is meant.
         lambda match: (
-            match.saved.name == ours.name and not (ours.name in target.given and target.structure)
+            match.saved.name == ours.name and not (target.given == {ours.name} and target.structure)
         ),
     ]
     fitting = list(filter(may_have, (Match(saved, ours, classes) for saved in candidates)))

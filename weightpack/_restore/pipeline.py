@@ -1,15 +1,12 @@
 """The steps of a restore, the same for every framework."""
 
-from dataclasses import dataclass
-
 from weightpack._core.addresses import address_of
-from weightpack._core.contents import Layout
-from weightpack._core.errors import UsageError, some
-from weightpack._edits.renaming import Rename
+from weightpack._core.errors import some
 from weightpack._layouts.layers import split_path
 from weightpack._optimizers.state import states
-from weightpack._restore import optimizer_pairing, pairing, training, weights, wholeness
+from weightpack._restore import extras, optimizer_pairing, pairing, training, weights, wholeness
 from weightpack._restore.layer_values import FRAMEWORKS
+from weightpack._restore.options import Options
 from weightpack._restore.places import Places
 from weightpack._restore.plan import Plan
 from weightpack._restore.report import Report
@@ -17,29 +14,6 @@ from weightpack._restore.source import Source
 from weightpack._restore.target import Changes, Target
 from weightpack._sources import Source as Given
 from weightpack._sources import opened
-from weightpack._storage import StorageOptions
-
-_CHOICES = {"layout": (None, *FRAMEWORKS), "match": ("auto", "name")}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords of each `restore`."""
-
-    rename: Rename | None = None
-    strict: bool = True
-    reshape: bool = False
-    reset_optimizer: bool = False
-    layout: Layout | None = None
-    transforms: weights.Transforms | None = None
-    match: str = "auto"
-    storage_options: StorageOptions = None
-
-    def __post_init__(self) -> None:
-        for keyword, choices in _CHOICES.items():
-            if (found := getattr(self, keyword)) not in choices:
-                expected = " or ".join(f'"{choice}"' for choice in choices if choice)
-                raise UsageError(f"Expected {expected} as `{keyword}`, found {found!r:.60}.")
 
 
 def restore(given: Given, target: Target, options: Options) -> Report:
@@ -59,6 +33,7 @@ def restore(given: Given, target: Target, options: Options) -> Report:
             lambda name: name in scopes or split_path(name)[0] in scopes,
         )
         plan = _planned(source, target, options)
+        assign_extras = extras.plan_extras(plan)
         report = plan.settle()
         from_store = {
             name
@@ -66,12 +41,13 @@ def restore(given: Given, target: Target, options: Options) -> Report:
             if address_of(source.contents.note(value.sources[0])).scheme == "store"
         }
         resets = [name for name in report.reset if name not in plan.implied]
-        plan.target.assign(Changes(plan.values, resets, from_store))
+        plan.target.assign(Changes(plan.values, resets, from_store, plan.hyperparameters))
+        assign_extras()
     return report
 
 
 def _planned(source: Source, target: Target, options: Options) -> Plan:
-    plan = Plan(source, target, options.strict, options.reshape)
+    plan = Plan(source, target, options)
     paired = pairing.pair(source, target, use_structure=options.match != "name")
     weights.plan_weights(plan, paired, options.transforms or {})
     wholeness.check(plan)

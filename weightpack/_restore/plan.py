@@ -12,11 +12,14 @@ from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._layouts.values import Value
+from weightpack._restore.options import Options
 from weightpack._restore.report import Report, RestoreError
+from weightpack._restore.resizing import Resized, is_resizing, resizable
 from weightpack._restore.source import Source
 from weightpack._restore.target import Target
 
 _WIDENINGS = {("float16", "float32"), ("bfloat16", "float32"), ("int32", "int64")}
+_IN_BLOCKS = ("lstm", "gru", "attention")
 _MOST_HINTED, _MOST_CANDIDATES = 100, 200
 
 
@@ -45,9 +48,9 @@ class Planned(Computed):
 
 
 class Plan:
-    def __init__(self, source: Source, target: Target, strict: bool, reshape: bool) -> None:
+    def __init__(self, source: Source, target: Target, options: Options) -> None:
         self.source, self.target = source, target
-        self.strict, self._reshape = strict, reshape
+        self.options, self.strict = options, options.strict
         self.report = Report()
         self.recipes: dict[str, Value] = {}
         """How each variable that will be loaded is made."""
@@ -58,10 +61,13 @@ class Plan:
         """Variables that their layer sets by itself, as it loads the others."""
         self.changed_settings: dict[str, list[str]] = {}
         """For each change, such as of an epsilon, the layers that have it."""
+        self.hyperparameters: dict[str, dict[str, float]] = {}
+        """Those to assign, by the name of an optimizer or of its group."""
         self.warnings: list[str] = []
         self.hints: list[str] = []
         """Causes to name, should it come to a refusal."""
         self._objections: list[str] = []
+        self._resizable = resizable(target, options.resize)
         self._in_layers = {name: layer for layer in target.layers for name in layer.parts.values()}
 
     def load(self, name: str, value: Value, dtype: DType | None = None, remark: str = "") -> bool:
@@ -71,6 +77,9 @@ class Plan:
             return False
         tensors, wanted = self.source.contents.tensors, self.target.contents.tensors[name]
         dtype = dtype or tensors[value.sources[0]].dtype
+        weight = self.target.contents.note(name).variable or name
+        if weight in self._resizable and is_resizing(value.shape, wanted.shape):
+            return self._load_resized(name, value, dtype, weight)
         if problem := value.problem or self._misfit(name, dtype, value.shape):
             self.mismatch(name, value.sources, problem)
             return False
@@ -79,11 +88,26 @@ class Plan:
         self.put(name, Planned(value, tensors, wanted.dtype, shape), value.sources, remark)
         return True
 
+    def _load_resized(self, name: str, value: Value, dtype: DType, weight: str) -> bool:
+        live, layer = self.target.contents, self._in_layers.get(weight)
+        wanted = live.tensors[name]
+        problem = value.problem or self._misfit(name, dtype, wanted.shape)
+        if layer is not None and any(word in (layer.kind or "") for word in _IN_BLOCKS):
+            problem = problem or "it is several matrices side by side, so it can't be resized"
+        if problem:
+            self.mismatch(name, value.sources, problem)
+            return False
+        self.recipes[name] = value
+        loaded = Planned(value, self.source.contents.tensors, wanted.dtype, value.shape)
+        kept = live.tensors[weight] if live.note(name).role == "average" else wanted
+        self.put(name, Resized(loaded, kept), value.sources, f"resized from {value.shape}")
+        return True
+
     def put(self, name: str, tensor: Tensor, sources: Sequence[str] = (), remark: str = "") -> None:
         self.values[name] = tensor
         self.used.update(sources)
         origin = self._origin(name, sources, " from ") + (remark and f", {remark}")
-        self._record("loaded", name, tensor.describe() + origin)
+        self.record("loaded", name, tensor.describe() + origin)
 
     def put_number(self, name: str, number: float) -> None:
         wanted = self.target.contents.tensors[name]
@@ -93,13 +117,13 @@ class Plan:
 
     def mismatch(self, name: str, sources: Sequence[str], problem: str) -> None:
         self.used.update(sources)
-        self._record("mismatched", name, problem + self._origin(name, sources, ", in "))
+        self.record("mismatched", name, problem + self._origin(name, sources, ", in "))
 
     def miss(self, name: str) -> None:
-        self._record("missing", name, self.target.contents.tensors[name].describe())
+        self.record("missing", name, self.target.contents.tensors[name].describe())
 
     def reset(self, name: str, why: str = "") -> None:
-        self._record("reset", name, why)
+        self.record("reset", name, why)
 
     def object(self, cause: str, way_out: str, lenient_outcome: str) -> None:
         """Something that a strict restore refuses, and a lenient one warns of."""
@@ -148,7 +172,7 @@ class Plan:
                 stored = self.source.stored_name(name)
                 detail = source.tensors[name].describe()
                 detail += f", renamed to {name!r}" if stored != name else ""
-                self._record("unused", stored, f"{detail} {details.get(('unused', stored), '')}")
+                self.record("unused", stored, f"{detail} {details.get(('unused', stored), '')}")
                 if source.note(name).role == "slot" and not has_slots:
                     self.report._unasked.add(stored)
 
@@ -156,7 +180,7 @@ class Plan:
         stored = [self.source.stored_name(source) for source in sources]
         return "" if stored in ([], [name]) else preposition + some(stored)
 
-    def _record(self, status: str, name: str, detail: str) -> None:
+    def record(self, status: str, name: str, detail: str) -> None:
         getattr(self.report, status).append(name)
         self.report._details[status, name] = detail
 
@@ -174,7 +198,7 @@ class Plan:
         found, expected = ([size for size in each if size != 1] for each in (shape, wanted.shape))
         is_permuted = found != expected and sorted(found) == sorted(expected)
         if (found == expected and has_layout) or (
-            self._reshape and not (is_permuted and has_layout)
+            self.options.reshape and not (is_permuted and has_layout)
         ):
             return None
         if is_permuted and has_layout:

@@ -48,6 +48,8 @@ class Optimizer(NamedTuple):
     framework: str
     classes: list[str]
     """The derived first."""
+    is_adjustable: bool = True
+    """Whether its hyperparameters can be assigned. In a graph, they are built in."""
 
     @property
     def kind(self) -> str:
@@ -73,6 +75,16 @@ class Changes(NamedTuple):
     """State to set as at the start of training, once the weights have their values."""
     from_store: Collection[str]
     """Variables whose values are as a Keras layer's own saving left them."""
+    hyperparameters: Mapping[str, Mapping[str, float]]
+    """Those to assign, by the name of an optimizer or of its group."""
+
+
+def named_optimizers(given: Any) -> dict[str, Any]:
+    """From what a caller passes as `optimizer`: none, one, a list or a dict."""
+    if isinstance(given, Mapping):
+        return {str(name): each for name, each in given.items()}
+    listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
+    return {f"optimizer_{index}" if index else "optimizer": o for index, o in enumerate(listed)}
 
 
 @dataclass(kw_only=True)
@@ -97,7 +109,9 @@ class Target(ABC):
     given: set[str] = field(default_factory=set)
     """Optimizers whose names we made up, since they were passed beside the model."""
     unprepared: dict[str, list[list[str]]] = field(default_factory=dict)
-    """Optimizers with no state yet. Each may train all the weights, or else one model's."""
+    """Optimizers with no state yet. Each may train all the weights, or else one model's.
+
+    There are no choices for one that knows its weights already."""
     structure: Structure | None = None
     is_selection: bool = False
     """The user chose these variables, so they need not make up whole layers."""

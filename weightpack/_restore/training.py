@@ -1,6 +1,5 @@
 """Plans the state of training: each optimizer's slots and counters, and averages."""
 
-import math
 from collections.abc import Mapping
 
 from weightpack._core.errors import some
@@ -13,6 +12,7 @@ from weightpack._optimizers.state import (
     beta_power,
     states,
 )
+from weightpack._restore.hyperparameters import plan_hyperparameters
 from weightpack._restore.optimizer_pairing import Match, choose
 from weightpack._restore.plan import Plan
 from weightpack._roles.naming import LOSS_SCALE
@@ -32,7 +32,10 @@ def plan_training(plan: Plan, pairs: Mapping[str, str], reset: bool) -> None:
         match = None if reset else _resume(plan, saved, state)
         if match is not None:
             resumed[state.name] = match
+            plan_hyperparameters(plan, match)
             continue
+        if reset and plan.options.hyperparameters and (match := choose(plan, saved, state)):
+            plan_hyperparameters(plan, match)
         for name in state.slots:
             _start_afresh(plan, name, reset)
     for name in live.named("state"):
@@ -102,7 +105,7 @@ def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) 
     elif match is not None and match.saved.was_not_built:
         for name in ours.slots:
             plan.reset(name)
-        return _compared(plan, match)
+        return match
     elif match is not None:
         values = {name: _slot(plan, match, name) for name in ours.slots}
         if negative := _negative_square(plan, match, values):
@@ -114,7 +117,7 @@ def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) 
                 else:
                     _start_afresh(plan, name, _is_never_stored(plan, match, name))
             _warn_of_second_biases(plan, ours)
-            return _compared(plan, match)
+            return match
         elif match.saved.slots:
             lack += " for these weights. If some were frozen when it was saved, freeze them now"
     family = described and described.family
@@ -194,7 +197,7 @@ def _with_live_rate(plan: Plan, match: Match, slot: Slot, value: Value) -> Value
         return value
     live = plan.target.contents.hyperparameters.get(match.ours.name or "", {}).get("learning_rate")
     saved = match.saved.hyperparameters().get("learning_rate")
-    if not (rate := (saved or live) if theirs else (live or saved)):
+    if not (rate := (saved or live) if theirs or plan.options.hyperparameters else (live or saved)):
         return value.refused("converting it takes the learning rate, which neither side states")
     return value.scaled(theirs / rate if theirs else (ours or 1) * rate)
 
@@ -240,20 +243,3 @@ def _counter(plan: Plan, match: Match, name: str) -> None:
     if quantity in LOSS_SCALE:
         return None if saved.scalars("wrapper_step") else plan.reset(name)
     return _start_afresh(plan, name, as_asked=False)
-
-
-def _compared(plan: Plan, match: Match) -> Match:
-    """Warn of hyperparameters that differ, in each group of parameters."""
-    first, groups = match.saved.hyperparameters(), match.saved.groups()
-    differences = [
-        f"{key} was {value:g} and is now {live[key]:g}" + (f" in group {index}" if index else "")
-        for index, live in enumerate(match.ours.groups())
-        for key, value in (groups[index] if 0 < index < len(groups) else first).items()
-        if key in live and not math.isclose(value, live[key], rel_tol=1e-6)
-    ]
-    if differences:
-        plan.warnings.append(
-            f"{plan.source.origin} was trained with other settings: {', '.join(differences)}. "
-            "The live ones are kept, so set them yourself to go on exactly as before."
-        )
-    return match

@@ -1,6 +1,6 @@
 """Plans each weight: which tensors it is made from, and laid out how."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -8,13 +8,14 @@ from weightpack._compare.difference import same_bits
 from weightpack._core import dtypes, trees
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
-from weightpack._layouts.values import ABSENT, Value, derived
+from weightpack._layouts.attention import PROJECTIONS, Third
+from weightpack._layouts.values import ABSENT, Value, derived, joined
 from weightpack._restore.layer_values import LayerPair, source_layers
+from weightpack._restore.options import Transforms
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan, Planned
+from weightpack._restore.resizing import Resized
 from weightpack._restore.source import OWN_STATE
-
-Transforms = Mapping[str, Callable[[Array], Array]]
 
 
 def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
@@ -28,8 +29,7 @@ def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
     for doubt in pairing.doubts:
         plan.object(doubt, "Pair the layers yourself with rename=.", "Check that they did not.")
     values = {name: source.value(found) for name, found in pairing.pairs.items()}
-    for layer, tensors in source_layers(plan, pairing):
-        values |= LayerPair(plan, layer, tensors).values(transforms)
+    values |= _by_layers(plan, pairing, transforms)
     for change, layers in plan.changed_settings.items():
         plan.warnings.append(
             f"{source.origin}: {change}, in {some(layers)}. Set it as it was for the same outputs."
@@ -62,6 +62,24 @@ def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
             plan.recipes.setdefault(first, plan.recipes[name])
 
 
+def _by_layers(plan: Plan, pairing: Pairing, transforms: Transforms) -> dict[str, Value]:
+    values: dict[str, Value] = {}
+    thirds: dict[str, list[Value]] = {}
+    for layer, tensors in source_layers(plan, pairing):
+        for name, value in LayerPair(plan, layer, tensors).values(transforms).items():
+            if isinstance(name, Third):
+                thirds.setdefault(str(name), [ABSENT] * len(PROJECTIONS))[name.number] = value
+            else:
+                values[name] = value
+    for name, pieces in thirds.items():
+        found = pairing.pairs.get(name)
+        if found is None or plan.source.contents.layout_of(found) in ("tf", "flax"):
+            values[name] = joined(pieces, axis=0)
+        else:  # fused in the same way, so it need not be taken apart
+            values[name] = plan.source.value(found)
+    return values
+
+
 def _lack(plan: Plan, name: str) -> None:
     if name not in plan.target.optional:
         plan.miss(name)
@@ -73,6 +91,7 @@ def _check_tie(plan: Plan, name: str, rival: Value) -> None:
     """One variable can take two tensors only if they are equal."""
     if (loaded := plan.values.get(name)) is None:
         return
+    loaded = loaded.loaded if isinstance(loaded, Resized) else loaded
     plan.used.update(rival.sources)
     other = Planned(rival, plan.source.contents.tensors, loaded.dtype, rival.shape)
     if not same_bits(loaded, other):

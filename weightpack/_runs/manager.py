@@ -61,7 +61,7 @@ class CheckpointManager:
         pattern: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._folder = locate(directory, storage_options)
+        self._folder, self._storage_options = locate(directory, storage_options), storage_options
         self._retention = Retention(keep_last, keep_every, keep_best, metric, mode)
         self._format = writing.format_named(format)
         if self._format not in steps.ENDINGS:

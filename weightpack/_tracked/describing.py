@@ -9,7 +9,7 @@ from weightpack._layouts.layers import group
 from weightpack._optimizers.families import ADAM
 from weightpack._optimizers.state import word_of
 from weightpack._restore.source import endings_of
-from weightpack._restore.target import Structure
+from weightpack._restore.target import Structure, named_optimizers
 from weightpack._roles import naming as roles
 from weightpack._roles.objects import Graph, Node
 from weightpack._tracked import layers, naming, optimizers
@@ -33,7 +33,7 @@ _NO_VARIABLES = "The target has no variables yet. If it is a Keras model, build 
 
 def describe(target: Any, optimizer: Any, session: Any = None, is_whole: bool = False) -> Live:
     """A list of variables is a selection, unless `is_whole` says that it is all there is."""
-    given = {} if optimizer is None else {"optimizer": optimizer}
+    given = named_optimizers(optimizer)
     if strangers := [each for each in given.values() if not optimizers.is_optimizer(each)]:
         raise UsageError(f"Expected an optimizer, found {type(strangers[0]).__name__}.")
     live = _Description(Subject(target, given, session), {}).live
@@ -207,6 +207,7 @@ class _Description:
                 live.optional[name] = saved.owner.lack
             else:
                 live.optional[name] = f"has nothing for {name!r}, which stays as it is."
+        layers.place(live.layers)
         in_layers = {name for layer in live.layers for name in layer.parts.values()}
         rest = (name for name in live.contents.named("weight") if name not in in_layers)
         live.layers += group((name, name) for name in rest).values()

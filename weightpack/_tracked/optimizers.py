@@ -1,7 +1,7 @@
 """The four generations of optimizer, seen through one set of functions."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -30,7 +30,8 @@ def is_optimizer(value: Any) -> bool:
 def described(optimizer: Any) -> Optimizer:
     inner = _inner(optimizer)
     classes = [base.__name__ for base in type(inner).__mro__]
-    return Optimizer("tf1" if _is_tf1(inner) else "keras", classes)
+    is_adjustable = not _is_tf1(inner) and is_eager(inner.iterations)
+    return Optimizer("tf1" if _is_tf1(inner) else "keras", classes, is_adjustable)
 
 
 def _is_tf1(optimizer: Any) -> bool:
@@ -120,11 +121,8 @@ def powers(optimizer: Any) -> dict[str, Any]:
 
 def hyperparameters(optimizer: Any) -> dict[str, float]:
     inner, found = _inner(optimizer), {}
-    declared = {key: (key,) for key in getattr(inner, "_hyper", ())}  # up to Keras 2.10
-    for key, attributes in (declared | _ATTRIBUTES).items():
-        value: Any = next(
-            (getattr(inner, name) for name in attributes if hasattr(inner, name)), None
-        )
+    for key, attribute in _attributes(inner).items():
+        value = getattr(inner, attribute)
         if is_variable(value) and is_eager(value):
             value = float(value.numpy())
         if isinstance(value, int | float):
@@ -132,3 +130,26 @@ def hyperparameters(optimizer: Any) -> dict[str, float]:
     if hasattr(inner, ACCUMULATION):
         found[ACCUMULATION] = float(getattr(inner, ACCUMULATION) or 1)
     return found
+
+
+def adjust(optimizer: Any, settings: Mapping[str, float]) -> bool:
+    """Assign hyperparameters. Says whether any of them was a plain number, and no variable."""
+    inner, has_plain = _inner(optimizer), False
+    for key, value in settings.items():
+        attribute = _attributes(inner)[key]
+        if is_variable(present := getattr(inner, attribute)):
+            present.assign(value)
+        else:
+            setattr(inner, attribute, bool(value) if isinstance(present, bool) else value)
+            has_plain = True
+    return has_plain
+
+
+def _attributes(inner: Any) -> dict[str, str]:
+    """Where it keeps each hyperparameter."""
+    declared = {key: (key,) for key in getattr(inner, "_hyper", ())}  # up to Keras 2.10
+    return {
+        key: attribute
+        for key, names in (declared | _ATTRIBUTES).items()
+        if (attribute := next((name for name in names if hasattr(inner, name)), None))
+    }

@@ -112,8 +112,16 @@ class Live(Target):
         for name in changes.resets:
             if (note := live.contents.note(name)).role == "average" and note.variable:
                 live.variables[name].assign(live.variables[note.variable].compute())
-        for optimizer in live.objects.values():
+        for name, optimizer in live.objects.items():
             optimizers.resync(optimizer)
+            if optimizers.adjust(optimizer, changes.hyperparameters.get(name, {})):
+                self._forget_traces()
+
+    def _forget_traces(self) -> None:
+        """A compiled training step has the optimizer's plain numbers built in."""
+        for hooks, _, _ in self.hooked:
+            if getattr(hooks.layer, "train_function", None) is not None:
+                hooks.layer.make_train_function(force=True)
 
     def _owner(self, name: str) -> str | None:
         optimizer = self.contents.note(name).optimizer

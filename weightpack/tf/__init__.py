@@ -1,14 +1,13 @@
 """Capture the state of a live TensorFlow or Keras model, and restore it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from weightpack._archive import Archive
 from weightpack._core.contents import Layout
-from weightpack._core.dtypes import Array
 from weightpack._core.errors import import_extra, some, warn
 from weightpack._edits.renaming import Rename
-from weightpack._restore import pipeline
+from weightpack._restore import extras, pipeline
+from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
 from weightpack._restore.target import Target
 from weightpack._sources import Source
@@ -20,13 +19,15 @@ _tf1 = import_extra("tensorflow", "tf").compat.v1
 __all__ = ["capture", "restore"]
 
 
-def capture(target: Any, optimizer: Any = None, *, session: Any = None) -> Archive:
+def capture(
+    target: Any, optimizer: Any = None, *, session: Any = None, extra: Extra | None = None
+) -> Archive:
     """A snapshot of a target's variables and of its optimizer's, for `weightpack.save`.
 
     The target is a `tf.compat.v1.Session`, a Keras model, a `tf.Module`, a `tf.train.Checkpoint`,
     or a list or dict of variables. Graph-mode variables need `session`, or a default one.
     """
-    return Archive(_describe(target, optimizer, session).snapshot())
+    return Archive(extras.captured(_describe(target, optimizer, session).snapshot(), extra))
 
 
 def restore(
@@ -38,10 +39,13 @@ def restore(
     rename: Rename | None = None,
     strict: bool = True,
     reshape: bool = False,
+    resize: Globs = (),
     reset_optimizer: bool = False,
+    hyperparameters: bool = False,
+    extra: Extra | None = None,
     layout: Layout | None = None,
-    transforms: Mapping[str, Callable[[Array], Array]] | None = None,
-    match: Literal["auto", "name"] = "auto",
+    transforms: Transforms | None = None,
+    match: Matching = "auto",
     storage_options: StorageOptions = None,
 ) -> Report:
     """Load a source into a target of a kind that `capture` takes, and into its optimizer.
@@ -54,16 +58,7 @@ def restore(
     reset_optimizer: set slots and step as at the start of training, whatever the source holds.
     match: "auto" goes by structure where both sides have one, and "name" never does.
     """
-    options = pipeline.Options(
-        rename=rename,
-        strict=strict,
-        reshape=reshape,
-        reset_optimizer=reset_optimizer,
-        layout=layout,
-        transforms=transforms,
-        match=match,
-        storage_options=storage_options,
-    )
+    options = Options.among(locals())
     return pipeline.restore(source, _describe(target, optimizer, session), options)
 
 

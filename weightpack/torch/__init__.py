@@ -1,14 +1,13 @@
 """Capture the state of a PyTorch module, and restore it, from any framework's weights."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from weightpack._archive import Archive
 from weightpack._core.contents import Layout
-from weightpack._core.dtypes import Array
 from weightpack._core.errors import import_extra
 from weightpack._edits.renaming import Rename
-from weightpack._restore import pipeline
+from weightpack._restore import extras, pipeline
+from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
 from weightpack._sources import Source
 from weightpack._storage import StorageOptions
@@ -20,9 +19,9 @@ from weightpack.torch._target import describe  # noqa: E402
 __all__ = ["capture", "restore"]
 
 
-def capture(module: Any, optimizer: Any = None) -> Archive:
+def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -> Archive:
     """A snapshot of a module's `state_dict` and of its optimizer's state, for `weightpack.save`."""
-    return Archive(describe(module, optimizer).snapshot())
+    return Archive(extras.captured(describe(module, optimizer).snapshot(), extra))
 
 
 def restore(
@@ -33,10 +32,13 @@ def restore(
     rename: Rename | None = None,
     strict: bool = True,
     reshape: bool = False,
+    resize: Globs = (),
     reset_optimizer: bool = False,
+    hyperparameters: bool = False,
+    extra: Extra | None = None,
     layout: Layout | None = None,
-    transforms: Mapping[str, Callable[[Array], Array]] | None = None,
-    match: Literal["auto", "name"] = "auto",
+    transforms: Transforms | None = None,
+    match: Matching = "auto",
     storage_options: StorageOptions = None,
 ) -> Report:
     """Load a source into a module, and into its optimizer.
@@ -51,14 +53,5 @@ def restore(
     transforms: by parameter name, a function from the stored array to the parameter's value.
         It replaces the layer's own conversion, and is applied to the slots too.
     """
-    options = pipeline.Options(
-        rename=rename,
-        strict=strict,
-        reshape=reshape,
-        reset_optimizer=reset_optimizer,
-        layout=layout,
-        transforms=transforms,
-        match=match,
-        storage_options=storage_options,
-    )
+    options = Options.among(locals())
     return pipeline.restore(source, describe(module, optimizer), options)

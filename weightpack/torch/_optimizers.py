@@ -1,7 +1,7 @@
 """Asks a PyTorch optimizer what state it keeps, without touching it."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,23 @@ def hyperparameters(group: dict[str, Any]) -> dict[str, float]:
         if key not in _HOW_IT_RUNS
         if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
     }
+
+
+def adjust(group: dict[str, Any], settings: Mapping[str, float]) -> None:
+    """Assign hyperparameters, each in the type that the group has for it."""
+    keys = {ours: theirs for theirs, ours in _NAMES.items() if theirs in group}
+
+    def like(present: Any, value: float) -> Any:
+        if torch.is_tensor(present):
+            return present.fill_(value)
+        return type(present)(value) if isinstance(present, int) and value.is_integer() else value
+
+    for name, value in settings.items():
+        if name in ("beta_1", "beta_2"):
+            betas = enumerate(group["betas"], 1)
+            group["betas"] = tuple(like(b, value) if name == f"beta_{n}" else b for n, b in betas)
+        else:
+            group[keys.get(name, name)] = like(group.get(keys.get(name, name)), value)
 
 
 def first_states(optimizer: Any) -> dict[Any, State]:

@@ -18,11 +18,10 @@ from weightpack._core.errors import UnsupportedError, UsageError, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._optimizers.families import ADAM
 from weightpack._optimizers.state import group_name
-from weightpack._restore.target import Changes, Need, Optimizer, Target
+from weightpack._restore.target import Changes, Need, Optimizer, Target, named_optimizers
 from weightpack.torch import _layers, _optimizers
 
 _ADAM_WORDS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
-_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def _no_storage(name: str) -> UsageError:
@@ -109,7 +108,7 @@ class Live(Target):
         described = Optimizer("torch", [base.__name__ for base in type(optimizer).__mro__])
         is_adam = described.family is ADAM
         self.trainers[name] = _Trainer(optimizer, prefix, trained, _ADAM_WORDS if is_adam else {})
-        self.optimizers[name], self.unprepared[name] = described, [list(trained)]
+        self.optimizers[name], self.unprepared[name] = described, []
         self.given.add(name)
         for index, group in enumerate(optimizer.param_groups):
             self.contents.hyperparameters[group_name(name, index)] = _optimizers.hyperparameters(
@@ -118,6 +117,8 @@ class Live(Target):
 
     def _add_state(self, owner: str, weight: str, state: Mapping[str, Any]) -> None:
         trainer = self.trainers[owner]
+        groups = [id(group) for group in trainer.optimizer.param_groups]
+        index = groups.index(id(trainer.trained[weight][1]))
         for key, value in state.items():
             word = trainer.words.get(key, key)
             name = f"{trainer.prefix}/{word}/{weight}"
@@ -131,7 +132,9 @@ class Live(Target):
                     Note("slot", weight, word) if is_slot else Note("state", weight, quantity=word)
                 )
                 self.contents.notes[name] = note._replace(
-                    optimizer=owner, kind=self.optimizers[owner].kind
+                    optimizer=owner,
+                    kind=self.optimizers[owner].kind,
+                    settings={"group": index} if index else None,
                 )
                 trainer.keys[name] = key
 
@@ -168,12 +171,13 @@ class Live(Target):
                 _optimizers.blank_states(trainer.optimizer),
                 {w: k for k, w in trainer.words.items()},
             )
+            firsts = _optimizers.first_states(trainer.optimizer)  # what a resized slot keeps
             for weight, (parameter, _) in trainer.trained.items():
                 saved = need.saved.get(weight, {})
                 further = {
                     keys.get(w, w): _blank_like(*each, parameter) for w, each in saved.items()
                 }
-                state = further | blanks.get(parameter, {})
+                state = further | blanks.get(parameter, {}) | firsts.get(parameter, {})
                 if state and trainer.words:  # its counter may be in the source as one for all
                     state.setdefault("step", torch.zeros(()))
                 live._add_state(owner, weight, state)
@@ -197,6 +201,8 @@ class Live(Target):
         for note in map(self.contents.note, changes.resets):
             states.pop((note.optimizer or "", note.variable or ""), None)
         for owner, trainer in self.trainers.items():
+            for index, group in enumerate(trainer.optimizer.param_groups):
+                _optimizers.adjust(group, changes.hyperparameters.get(group_name(owner, index), {}))
             firsts = _optimizers.first_states(trainer.optimizer)
             for weight, (parameter, group) in trainer.trained.items():
                 trainer.optimizer.state.pop(parameter, None)
@@ -232,8 +238,6 @@ def describe(module: Any, optimizer: Any) -> Live:
     firsts: dict[Any, str] = {}
     for name, value in state.items():
         live.add(name, value)
-        if isinstance(module, _WRAPPERS):
-            live.spellings[name] = [name.removeprefix("module.")]
         if is_lazy(value):  # it takes its shape from what it is given
             live.flexible.add(name)
             # PyTorch's own loader leaves a lazy instance norm unable to run.
@@ -250,7 +254,9 @@ def describe(module: Any, optimizer: Any) -> Live:
             place = value.device, value.data_ptr(), value.shape, value.stride()
             if firsts.setdefault(place, name) != name:
                 live.tied[name] = firsts[place]
+    unwrapped = _layers.unwrapped_names(module, live.contents.tensors)
+    live.spellings |= {name: [plain] for name, plain in unwrapped.items() if plain != name}
     live.layers = _layers.layers_of(module, live.contents.tensors)
-    if optimizer is not None:
-        live.add_optimizer(optimizer, "optimizer", type(optimizer).__name__)
+    for name, each in named_optimizers(optimizer).items():
+        live.add_optimizer(each, name, type(each).__name__ if each is optimizer else name)
     return live
