@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
-from weightpack._core.contents import Layout
+from weightpack._core.contents import LAYOUTS, Layout
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError
 from weightpack._edits.renaming import Rename
-from weightpack._restore.layer_values import FRAMEWORKS
 from weightpack._storage import StorageOptions
 
 Extra = Mapping[str, Any]
@@ -18,7 +17,7 @@ Globs = str | Sequence[str]
 Matching = Literal["auto", "name"]
 Transforms = Mapping[str, Callable[[Array], Array]]
 
-_CHOICES = {"layout": (None, *FRAMEWORKS), "match": get_args(Matching)}
+_CHOICES = {"layout": (None, *LAYOUTS), "match": get_args(Matching)}
 
 
 @dataclass(frozen=True, kw_only=True)
