@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from weightpack._core.contents import Layout
-from weightpack._layouts import convolution, dense, norm, recurrent
+from weightpack._layouts import convolution, dense, flax, norm, prelu, recurrent
 from weightpack._layouts.conversion import Conversion
 from weightpack._layouts.values import Value
 
@@ -11,7 +11,9 @@ CONVERSIONS = (
     *dense.CONVERSIONS,
     *convolution.CONVERSIONS,
     *norm.CONVERSIONS,
+    *prelu.CONVERSIONS,
     *recurrent.CONVERSIONS,
+    *flax.CONVERSIONS,
 )
 PART_WORDS = {
     word for each in CONVERSIONS for words in each.words.values() for word in words.split()

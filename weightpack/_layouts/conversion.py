@@ -11,6 +11,9 @@ Settings = Mapping[str, float]
 KERNEL = "kernel weight weights w W"
 BIAS = "bias biases b"
 
+# How a live layer stores its tensors, which is no clue to how the source's did.
+_ONLY_OURS = ("inputs_first", "outputs_first", "forget_bias")
+
 
 class Parts(dict[str, Value]):
     def __missing__(self, part: str) -> Value:
@@ -36,6 +39,8 @@ class Conversion(NamedTuple):
     from_neutral: Step = unchanged
     fits: Callable[[Parts], bool] = bool
     """Tells it from the kind's other conversions for the same layout. The first to fit is used."""
+    refit: Callable[[Parts, Parts, Parts, Settings], Mapping[str, Value]] | None = None
+    """A last step, which also sees the shapes of the source's parts and of the live layer's."""
 
     def part_called(self, word: str) -> str | None:
         return next((part for part, words in self.words.items() if word in words.split(" ")), None)
@@ -53,8 +58,10 @@ class Conversion(NamedTuple):
 
 
 def convert(
-    parts: Parts, theirs: Conversion, ours: Conversion, saved: Settings, live: Settings
+    parts: Parts, theirs: Conversion, ours: Conversion, saved: Settings, live: Settings, like: Parts
 ) -> Parts:
-    """Where the source's settings are not known, the live layer's stand in."""
-    neutral = Parts({**parts, **theirs.to_neutral(parts, {**live, **saved})})
-    return Parts({**neutral, **ours.from_neutral(neutral, live)})
+    """`like` has the live layer's shapes. Its settings stand in for those that the source lacks."""
+    assumed = {key: value for key, value in live.items() if key not in _ONLY_OURS}
+    neutral = Parts({**parts, **theirs.to_neutral(parts, {**assumed, **saved})})
+    made = Parts({**neutral, **ours.from_neutral(neutral, live)})
+    return Parts({**made, **ours.refit(made, parts, like, live)}) if ours.refit else made

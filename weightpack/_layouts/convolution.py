@@ -5,7 +5,8 @@ import numpy as np
 from weightpack._layouts.conversion import BIAS, KERNEL, Conversion, Parts, Settings
 from weightpack._layouts.values import Value
 
-_WORDS = {"kernel": f"{KERNEL} depthwise_kernel depthwise_weights", "bias": BIAS}
+_HALVES = "depthwise_kernel depthwise_weights pointwise_kernel pointwise_weights"
+_WORDS = {"kernel": f"{KERNEL} {_HALVES}", "bias": BIAS}
 
 
 def _kernel(parts: Parts, settings: Settings) -> Value:

@@ -2,24 +2,41 @@
 
 The neutral parts are `kernel`, `recurrent_kernel`, `bias` and perhaps `recurrent_bias`. Gates lie
 side by side: an LSTM's as input, forget, cell, output, and a GRU's as update, reset, new. A GRU
-has a recurrent bias if it applies the reset gate after the recurrent kernel.
+has a recurrent bias if it applies the reset gate after the recurrent kernel. An LSTM may have a
+`projection` of its output.
 """
 
+import math
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
-from weightpack._layouts.conversion import BIAS, Conversion, Parts, Settings
+from weightpack._core.dtypes import Array
+from weightpack._layouts.conversion import BIAS, Conversion, Parts, Settings, Step
+from weightpack._layouts.settings import why_unlike
 from weightpack._layouts.values import ABSENT, Value, joined, rearranged
 
 _KERAS = {"kernel": "kernel W", "recurrent_kernel": "recurrent_kernel U", "bias": BIAS}
 _TF1 = {"kernel": "kernel weights", "bias": BIAS}
+_TF1_LSTM = {
+    **_TF1,
+    "projection": "projection_kernel projection_weights",
+    "peepholes": "w_f_diag",
+}
+_TF1_GRU = {
+    f"{scope}_{part}": " ".join(f"{scope}_{word}" for word in words.split())
+    for scope in ("gates", "candidate", "candidateinput", "candidatehidden")
+    for part, words in _TF1.items()
+}
+_KERAS_LSTM = {**_KERAS, "peepholes": "forget_gate_peephole_weights"}
 _TORCH = {
     "kernel": "weight_ih",
     "recurrent_kernel": "weight_hh",
     "bias": "bias_ih",
     "recurrent_bias": "bias_hh",
 }
+_TORCH_LSTM = {**_TORCH, "projection": "weight_hr"}
 _KERAS1 = {"kernel": "W", "recurrent_kernel": "U", "bias": "b"}
 _GRU_IN_TORCH = (1, 0, 2)
 _LSTM_IN_TF1 = (0, 2, 1, 3)
@@ -30,7 +47,7 @@ def _one_bias(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _transposed(parts: Parts, settings: Settings) -> dict[str, Value]:
-    return {part: parts[part].transposed() for part in ("kernel", "recurrent_kernel")}
+    return {part: parts[part].transposed() for part in ("kernel", "recurrent_kernel", "projection")}
 
 
 def _to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
@@ -38,9 +55,41 @@ def _to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
     return {**_transposed(parts, settings), "recurrent_bias": second}
 
 
+def _refused(parts: Parts, why: str) -> Parts:
+    """Even the parts that the source lacks, so that the report gives the cause for each."""
+    some = next(filter(None, parts.values()), ABSENT)
+    return Parts({part: (parts[part] or some).refused(why) for part in _TORCH_LSTM})
+
+
+def _of_plain_lstm(step: Step, parts: Parts, settings: Settings) -> Mapping[str, Value]:
+    """Takes the step if the source's LSTM computes what the live one does."""
+    if parts["peepholes"]:
+        why = "the source's LSTM has peepholes, through which its gates see the cell's state"
+    elif bool(parts["projection"]) != bool(settings.get("projects")):
+        why = "only one of the two LSTMs has a projection of its output"
+    else:
+        return step(parts, settings)
+    return _refused(parts, f"{why}, so no weights give the same outputs")
+
+
+def _from_cudnn(parts: Parts, settings: Settings) -> dict[str, Value]:
+    """CuDNNLSTM and CuDNNGRU have two biases end to end, and each gate's matrix by columns."""
+    recurrent = parts["recurrent_kernel"].shape
+    if len(recurrent) != 2 or not 0 < recurrent[0] <= recurrent[1]:
+        return {}
+    if parts["bias"].shape != (2 * recurrent[1],):
+        return {}
+    gates, (first, second) = min(recurrent[1] // recurrent[0], 4), parts["bias"].split(2)
+    kernels = {
+        part: joined([g.reshaped(g.shape[::-1]).transposed() for g in parts[part].split(gates)])
+        for part in ("kernel", "recurrent_kernel")
+    }
+    return {**kernels, "bias": first, "recurrent_bias": second}
+
+
 def _gru_from_keras(parts: Parts, settings: Settings) -> dict[str, Value]:
     if len(parts["bias"].shape) != 2:
-        return {}
+        return _from_cudnn(parts, settings)
     first, second = (half.reshaped((-1,)) for half in parts["bias"].split(2, axis=0))
     return {"bias": first, "recurrent_bias": second}
 
@@ -49,11 +98,7 @@ def _with_same_reset(parts: Parts, settings: Settings) -> Parts:
     saved = parts["recurrent_bias"].is_absent is False
     if not parts["bias"] or saved == bool(settings.get("reset_after", True)):
         return parts
-    why = (
-        f"the source's GRU has reset_after={saved} and this one reset_after={not saved}: it "
-        "applies the reset gate at another point, so no weights give the same outputs"
-    )
-    return Parts({part: parts[part if parts[part] else "bias"].refused(why) for part in _TORCH})
+    return _refused(parts, why_unlike("reset_after", saved, not saved))
 
 
 def _gru_to_keras(parts: Parts, settings: Settings) -> dict[str, Value]:
@@ -75,20 +120,53 @@ def _gru_to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
     return {**ordered, **_transposed(ordered, settings)}
 
 
-def _unstacked(kernel: Value, settings: Settings) -> dict[str, Value]:
+def _unstacked(kernel: Value, state: float) -> dict[str, Value]:
     """TF1's cells have one kernel, for the input and the state together."""
-    units = int(settings["units"])
     return {
-        "kernel": kernel.moved(lambda array: array[:-units]),
-        "recurrent_kernel": kernel.moved(lambda array: array[-units:]),
+        "kernel": kernel.moved(lambda array: array[: -int(state)]),
+        "recurrent_kernel": kernel.moved(lambda array: array[-int(state) :]),
     }
 
 
+def _rnn_from_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
+    return _unstacked(parts["kernel"], settings["units"])
+
+
+def _rnn_to_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
+    kernel = joined([parts["kernel"], parts["recurrent_kernel"]], axis=0)
+    return {"kernel": kernel, **_one_bias(parts, settings)}
+
+
+def _forget_bias(bias: Value, settings: Settings) -> Array:
+    """TF1's cell adds a constant to its forget gate, and does not store it."""
+    return np.repeat([0, settings.get("forget_bias", 1), 0, 0], math.prod(bias.shape) // 4)
+
+
 def _lstm_from_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
-    """The cell adds a constant to its forget gate, and does not store it."""
-    forget = np.repeat([0, settings.get("forget_bias", 1), 0, 0], int(settings["units"]))
-    kernels = _unstacked(parts["kernel"].with_rank(2).reordered(_LSTM_IN_TF1), settings)
-    return {**kernels, "bias": parts["bias"].reordered(_LSTM_IN_TF1).shifted(forget)}
+    if settings.get("normalizes_gates"):
+        return _refused(parts, "the source's LSTM normalizes its gates, and this one does not")
+    state = (parts["projection"].shape or (settings["units"],))[-1]
+    kernels = _unstacked(parts["kernel"].with_rank(2).reordered(_LSTM_IN_TF1), state)
+    bias = parts["bias"].reordered(_LSTM_IN_TF1)
+    return {**kernels, "bias": bias.shifted(_forget_bias(bias, settings))}
+
+
+def _lstm_to_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
+    made = _rnn_to_tf1(parts, settings)
+    made["bias"] = made["bias"].shifted(-_forget_bias(made["bias"], settings))
+    return {part: value.reordered(_LSTM_IN_TF1) for part, value in made.items()}
+
+
+def _gru_from_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
+    """Its gates are reset, update. The cuDNN-compatible cell has the candidate in two halves."""
+    kernel, bias = (parts[f"gates_{part}"].reordered((1, 0)) for part in _TF1)
+    halves = [parts["candidateinput_kernel"], parts["candidatehidden_kernel"]]
+    candidate = parts["candidate_kernel"] or joined(halves, axis=0)
+    return {
+        **_unstacked(joined([kernel, candidate]), settings["units"]),
+        "bias": joined([bias, parts["candidate_bias"] or parts["candidateinput_bias"]]),
+        "recurrent_bias": joined([bias.second_bias(), parts["candidatehidden_bias"]]),
+    }
 
 
 def _keras1(kind: str, gates: str) -> Conversion:
@@ -111,13 +189,22 @@ def _has(part: str, parts: Parts) -> bool:
 _has_two_kernels = partial(_has, "recurrent_kernel")
 
 CONVERSIONS = (
-    Conversion("lstm", ("tf",), _KERAS, from_neutral=_one_bias, fits=_has_two_kernels),
-    Conversion("lstm", ("tf",), _TF1, _lstm_from_tf1),
+    Conversion(
+        "lstm",
+        ("tf",),
+        _KERAS_LSTM,
+        _from_cudnn,
+        partial(_of_plain_lstm, _one_bias),
+        _has_two_kernels,
+    ),
+    Conversion("lstm", ("tf",), _TF1_LSTM, _lstm_from_tf1, partial(_of_plain_lstm, _lstm_to_tf1)),
     _keras1("lstm", "ifco"),
-    Conversion("lstm", ("torch",), _TORCH, _transposed, _to_torch),
+    Conversion("lstm", ("torch",), _TORCH_LSTM, _transposed, partial(_of_plain_lstm, _to_torch)),
     Conversion("gru", ("tf",), _KERAS, _gru_from_keras, _gru_to_keras, _has_two_kernels),
+    Conversion("gru", ("tf",), _TF1_GRU, _gru_from_tf1),
     _keras1("gru", "zrh"),
     Conversion("gru", ("torch",), _TORCH, _gru_from_torch, _gru_to_torch),
     Conversion("rnn", ("tf",), _KERAS, from_neutral=_one_bias, fits=_has_two_kernels),
+    Conversion("rnn", ("tf",), _TF1, _rnn_from_tf1, _rnn_to_tf1),
     Conversion("rnn", ("torch",), _TORCH, _transposed, _to_torch),
 )

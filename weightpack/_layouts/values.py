@@ -121,6 +121,10 @@ class Value:
 ABSENT = Value(is_absent=True)
 
 
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
 def derived(make: Make, inputs: Sequence[Value], shape: Shape) -> Value:
     if not all(inputs):
         return ABSENT

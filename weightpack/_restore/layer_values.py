@@ -1,16 +1,19 @@
 """Finds the source's layer for one of the target's, and converts it."""
 
-import math
+import re
 from collections.abc import Collection, Iterator
 
 from weightpack._core.contents import LAYOUTS, Layout
+from weightpack._core.dtypes import Shape
 from weightpack._core.errors import UsageError
-from weightpack._layouts import conversion_of
-from weightpack._layouts.conversion import KERNEL, convert
-from weightpack._layouts.layers import STOCK, Layer, split_path
-from weightpack._layouts.values import ABSENT, Value
+from weightpack._layouts import attention, conversion_of, settings
+from weightpack._layouts.attention import Third
+from weightpack._layouts.conversion import BIAS, KERNEL, convert
+from weightpack._layouts.layers import HALVES, STOCK, Layer, split_path
+from weightpack._layouts.values import ABSENT, Value, squeezed
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan
+from weightpack._restore.source import Source
 
 FRAMEWORKS = {"tf": "TensorFlow", "torch": "PyTorch", "flax": "Flax"}
 
@@ -19,7 +22,12 @@ _TELLING_WORDS = {
     "tf": "kernel weights w W depthwise_kernel depthwise_weights recurrent_kernel",
     "torch": "weight weight_ih weight_hh",
 }
-_SETTINGS_THAT_CHANGE_OUTPUTS = ("epsilon", "reset_after")
+_ORDERS = ("inputs_first", "outputs_first")
+_INNER_LAYER = re.compile("|".join([*attention.PROJECTIONS, *HALVES, r"l\d+"]))
+# The halves of a separable convolution may be a sequence of two layers, on either side.
+_IN_SEQUENCE = {"0": "depthwise", "1": "pointwise", "depthwise": "0", "pointwise": "1"}
+# Words for the same part, in a layer of the user's own.
+_SYNONYMS = (f"{KERNEL} gamma scale g".split(), f"{BIAS} beta offset".split())
 
 
 def source_layers(plan: Plan, pairing: Pairing) -> Iterator[tuple[Layer, dict[str, str]]]:
@@ -29,26 +37,54 @@ def source_layers(plan: Plan, pairing: Pairing) -> Iterator[tuple[Layer, dict[st
     """
     source, pairs, taken = plan.source, pairing.pairs, set(pairing.pairs.values())
     for layer in plan.target.layers:
-        paired = {word: pairs[name] for word, name in layer.parts.items() if name in pairs}
+        paired = {w: _like(name, pairs[name]) for w, name in layer.parts.items() if name in pairs}
         beside = map(pairing.places.beside.get, layer.parts.values())
-        known = next(filter(None, (*paired.values(), *beside)), "")
+        clues = (name for name in (*paired.values(), *beside) if not isinstance(name, Third))
+        known = next(filter(None, clues), "")
         found = None if known in source.chosen else source.layer_of.get(known)
+        found = found and _same_half(source, found, layer)
         found = found or next(_by_path(plan, pairing, layer), Layer(""))
         rest = {w: name for w, name in found.parts.items() if name not in taken and w not in paired}
         if paired or rest:
             yield layer, paired | rest
 
 
+def _like(variable: str, tensor: str) -> str:
+    return Third.of(tensor, variable.number) if isinstance(variable, Third) else tensor
+
+
+def _same_half(source: Source, found: Layer, layer: Layer) -> Layer:
+    """A tensor beside a separable convolution's may be of either half."""
+    (scope, _, theirs), ours = found.path.rpartition("/"), layer.path.rpartition("/")[2]
+    if (theirs, ours) != HALVES or "pointwise_kernel" not in layer.parts:
+        return found
+    return source.layers_by_path.get(f"{scope}/{ours}", found)
+
+
 def _by_path(plan: Plan, pairing: Pairing, layer: Layer) -> Iterator[Layer]:
     source, first = plan.source, next(iter(layer.parts.values()))
     # Where the structure fits, a name such as `dense_2` is too weak to go against it.
     is_weak = pairing.went_by_structure and first not in plan.target.hand_named
-    others = (split_path(other)[0] for other in plan.target.spellings.get(first, ()))
-    for found in filter(None, map(source.layer_at, (layer.path, *filter(None, others)))):
+    for found in filter(None, map(source.layer_at, _paths(plan, layer, first))):
         names = found.parts.values()
         has_place = any(source.contents.note(name).address for name in names)
         if not (is_weak and has_place and source.chosen.isdisjoint(names)):
             yield found
+
+
+def _paths(plan: Plan, layer: Layer, first: str) -> Iterator[str]:
+    """Those that the layer may have in a source, best first."""
+    yield layer.path
+    last, others = layer.path.rpartition("/")[2], plan.target.spellings.get(first)
+    # Where one layer stands for several, its variables' names lack the last component.
+    is_inner = _INNER_LAYER.fullmatch(last) and last not in split_path(first)[0].split("/")[-2:]
+    for other in (*others, first) if others else ():
+        if scope := split_path(other)[0]:
+            yield f"{scope}/{last}" if is_inner else scope
+    if layer.kind == "convolution" and last in _IN_SEQUENCE:
+        yield layer.path.removesuffix(last) + _IN_SEQUENCE[last]
+    if "units" in layer.settings:  # a source's paths are read without TF1's scope around a cell
+        yield re.sub(r"/rnn(?=(/l\d+)?$)", "", layer.path)
 
 
 class LayerPair:
@@ -57,48 +93,99 @@ class LayerPair:
     def __init__(self, plan: Plan, layer: Layer, tensors: dict[str, str]) -> None:
         self._plan, self._layer = plan, layer
         self._by_word = {word: plan.source.value(name) for word, name in tensors.items()}
-        self._as_stored = {n: self._by_word.get(word, ABSENT) for word, n in layer.parts.items()}
-        first = next(iter(tensors.values()))
-        self._saved_settings = plan.source.contents.note(first).settings or {}
+        self._live = {word: self._blank(name) for word, name in layer.parts.items()}
+        first = max(tensors.values(), key=lambda name: len(plan.source.value(name).shape))
+        kind, saved = plan.source.described(first)
+        kernel = max((value.shape for value in self._live.values()), key=len)
+        self._saved_settings, self._settings = saved, dict(layer.settings)
+        if layer.kind == "dense" and kind in (None, STOCK, "dense"):
+            self._add_heads(plan.source.value(first).shape, kernel)
+        self._conflict = settings.conflict(kind, layer.kind, saved, self._settings)
         self._stated = plan.source.contents.layout_of(first)
         self._ours: Layout = plan.target.contents.layout or "tf"
         self._theirs = self._stated if self._stated and self._stated in FRAMEWORKS else self._ours
+        if kind != "dense" and self._theirs == self._ours:  # taken for a layer like this one
+            saved |= {key: layer.settings[key] for key in _ORDERS if key in layer.settings}
+        self._as_stored = {n: self._stored_for(word) for word, n in layer.parts.items()}
+
+    def _blank(self, name: str) -> Value:
+        shape = self._plan.target.contents.tensors[name].shape
+        if isinstance(name, Third) and shape:
+            shape = (shape[0] // len(attention.PROJECTIONS), *shape[1:])
+        return Value(shape, name)
+
+    def _add_heads(self, theirs: Shape, ours: Shape) -> None:
+        """A kernel with an axis of length 1 before a matrix may be any dense layer's."""
+        for shape, known in ((theirs, self._saved_settings), (ours, self._settings)):
+            told = attention.settings_of(self._layer.path, shape)
+            is_plain = shape[:1] == (1,) and told.get("input_axes") == 1
+            if told and not is_plain and known.get("input_axes") in (None, told["input_axes"]):
+                known.update(told)
+
+    def _stored_for(self, word: str) -> Value:
+        """In a layer of the user's own, another framework's word will do if it is the only one."""
+        if word in self._by_word or self._layer.kind is not None or self._theirs == self._ours:
+            return self._by_word.get(word, ABSENT)
+        alike = next((words for words in _SYNONYMS if word in words), ())
+        found = [value for other, value in self._by_word.items() if other in alike]
+        if len(found) != 1 or sum(other in alike for other in self._live) != 1:
+            return ABSENT
+        sizes = squeezed(found[0].shape)
+        if len(set(sizes)) < len(sizes):
+            return found[0].refused("nothing says how this layer orders its axes: give a transform")
+        return found[0]
 
     def values(self, transformed: Collection[str]) -> dict[str, Value]:
         """For each of the layer's variables. A transformed one needs only its tensor found."""
-        self._compare_settings()
+        for change in settings.changes(self._saved_settings, self._settings):
+            self._plan.changed_settings.setdefault(change, []).append(self._layer.path)
         own_transforms = [name for name in self._as_stored if name in transformed]
         if self._stated is None and not own_transforms:
             self._doubt_layout()
         converted = {} if self._goes_as_stored() else self._converted(self._theirs)
-        values = {n: converted.get(n) or self._unconverted(v) for n, v in self._as_stored.items()}
+        values = {
+            name: converted.get(name) or self._unconverted(self._as_stored[name], self._live[word])
+            for word, name in self._layer.parts.items()
+        }
+        if self._conflict:
+            some = next(iter(self._by_word.values()))
+            values = {
+                name: value if name in own_transforms else (value or some).refused(self._conflict)
+                for name, value in values.items()
+            }
         for name in own_transforms:
             in_any_layout = (self._converted(layout).get(name) for layout in LAYOUTS)
             values[name] = values[name] or next(filter(None, in_any_layout), ABSENT)
         return values
 
     def _goes_as_stored(self) -> bool:
-        wanted = self._plan.target.contents.tensors
-        fits = all(v and v.shape == wanted[name].shape for name, v in self._as_stored.items())
+        stored = self._as_stored.values()
+        fits = all(
+            v and v.shape == w.shape for v, w in zip(stored, self._live.values(), strict=True)
+        )
+        if any(self._saved_settings.get(key) != self._settings.get(key) for key in _ORDERS):
+            return False
         # Only PyTorch's own words show that a source of unknown layout is PyTorch's.
         is_unproven = self._stated is None and self._ours == "torch"
         return self._theirs == self._ours and (fits or is_unproven or self._stated == "given")
 
     def _converted(self, layout: Layout) -> dict[str, Value]:
-        layer, wanted = self._layer, self._plan.target.contents.tensors
-        live = {word: Value(wanted[name].shape, name) for word, name in layer.parts.items()}
+        layer, live = self._layer, self._live
         theirs = conversion_of(layer.kind, layout, self._by_word)
         ours = conversion_of(layer.kind, self._ours, live)
         if theirs is None or ours is None:
             return {}
-        made = convert(
-            theirs.parts(self._by_word), theirs, ours, self._saved_settings, layer.settings
-        )
+        parts, like = theirs.parts(self._by_word), ours.parts(live)
+        made = convert(parts, theirs, ours, self._saved_settings, self._settings, like)
         return {name: made[ours.part_called(word) or ""] for word, name in layer.parts.items()}
 
-    def _unconverted(self, value: Value) -> Value:
+    def _unconverted(self, value: Value, live: Value) -> Value:
         """A matrix from another framework goes as it is only into a layer of the user's own."""
-        if self._theirs == self._ours or sum(size > 1 for size in value.shape) < 2:
+        if self._theirs == self._ours:
+            return value
+        if value and value.shape != live.shape and squeezed(value.shape) == squeezed(live.shape):
+            value = value.reshaped(live.shape)
+        if len(squeezed(value.shape)) < 2:
             return value
         is_turned = self._theirs == "torch" and self._stored_word(value) in KERNEL.split()
         if self._layer.kind is None and not is_turned:
@@ -130,10 +217,3 @@ class LayerPair:
         self._plan.hints.append(message)
         if len(set(matrix.shape)) < len(matrix.shape):  # or else its shape tells
             self._plan.warnings.append(message)
-
-    def _compare_settings(self) -> None:
-        saved, live = self._saved_settings, self._layer.settings
-        for key in saved.keys() & live.keys() & set(_SETTINGS_THAT_CHANGE_OUTPUTS):
-            if not math.isclose(saved[key], live[key], rel_tol=1e-6):
-                change = f"{key} was {saved[key]:g} and is now {live[key]:g}"
-                self._plan.changed_settings.setdefault(change, []).append(self._layer.path)

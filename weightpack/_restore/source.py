@@ -14,8 +14,10 @@ from weightpack._core.errors import UsageError, some, warn
 from weightpack._edits import renaming
 from weightpack._edits.renaming import Rename
 from weightpack._formats.keras import config
-from weightpack._layouts.layers import Layer, group
+from weightpack._layouts.attention import PROJECTIONS, Third
+from weightpack._layouts.layers import Layer, as_in_cell, group
 from weightpack._layouts.values import Value
+from weightpack._restore.saved_layers import SavedLayers
 from weightpack._roles import stores
 from weightpack.names import strip_suffix
 
@@ -23,6 +25,7 @@ OWN_STATE = "own_state"
 """The last component of the name of what a Keras layer saves beside its variables."""
 
 UNNAMED = re.compile(r"(^|/)[Vv]ariable(_\d+)?$")
+_WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel's and torch.compile's
 
 
 class Source:
@@ -43,12 +46,21 @@ class Source:
         self.chosen = set(self._moves.values())
         """The names that the caller gave."""
         self._stored_names = {new: old for old, new in self._moves.items()}
+        self._saved_layers = SavedLayers(stored)
 
     def stored_name(self, name: str) -> str:
         return self._stored_names.get(name, name)
 
     def value(self, name: str) -> Value:
-        return Value(self.contents.tensors[name].shape, name)
+        whole = Value(self.contents.tensors[name].shape, str(name))
+        if not isinstance(name, Third):
+            return whole
+        outputs = -1 if self.contents.layout_of(name) in ("tf", "flax") else 0
+        return whole.split(len(PROJECTIONS), outputs)[name.number]
+
+    def described(self, name: str) -> tuple[str | None, dict[str, float]]:
+        """The kind and the settings of the layer that held it, as far as the source knows."""
+        return self._saved_layers.of(self.stored_name(name))
 
     def read(self, name: str) -> Array:
         return self.contents.tensors[name].read()
@@ -87,6 +99,10 @@ class Source:
         return list(group(paths).values())
 
     @cached_property
+    def layers_by_path(self) -> dict[str, Layer]:
+        return {layer.path: layer for layer in self.layers}
+
+    @cached_property
     def layer_of(self) -> dict[str, Layer]:
         return {name: layer for layer in self.layers for name in layer.parts.values()}
 
@@ -116,7 +132,9 @@ class Source:
             group(
                 (name, "/".join(path)) for name, (scheme, path) in addresses if scheme == "object"
             ),
-            group((name, path.removeprefix("module.")) for name, path in names),  # DataParallel's
+            group((name, path.removeprefix("module.")) for name, path in names),
+            group((name, _WRAPPER.sub("", path)) for name, path in names),
+            group((name, as_in_cell(path)) for name, path in names),
             group((name, f"{path}/") for name, path in (*names, *labels)),
         ]
 
@@ -173,9 +191,12 @@ def _renamed(
         return renaming.move(source, moves), moves
     prefixes = renaming.Prefixes(rename, source)
     marks = renaming.Prefixes(dict.fromkeys(rename, "\0"), source)
+    neutral = _neutral_names(source)
 
     def new_name(name: str) -> str:
-        spellings = (old for old in (name, source.note(name).label or name) if marks(old) != old)
+        label = source.note(name).label or name
+        olds = (name, label, _WRAPPER.sub("", name), *neutral.get(name, ()))
+        spellings = (old for old in olds if marks(old) != old)
         return next(filter(None, map(prefixes, spellings)), name)
 
     wanted = {name: new_name(name) for name in source.tensors}
@@ -189,6 +210,19 @@ def _renamed(
     if prefixes.unused:
         warn(f"{source.origin}: there is nothing to rename from {some(prefixes.unused)}.")
     return source, confirmed | moves
+
+
+def _neutral_names(source: Contents) -> dict[str, list[str]]:
+    """Such as `rnn/l1/weight_ih`, so that a rename can pick out one layer of a stack."""
+    found: dict[str, list[str]] = {}
+    names = source.named("weight")
+    for paths in (names, [source.note(name).label or name for name in names]):
+        plain = (_WRAPPER.sub("", strip_suffix(path)) for path in paths)
+        for layer in group(zip(names, plain, strict=True)).values():
+            for word, name in layer.parts.items():
+                if not isinstance(name, Third):
+                    found.setdefault(name, []).append(f"{layer.path}/{word}")
+    return found
 
 
 def _moves_by_function(

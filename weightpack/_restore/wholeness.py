@@ -18,11 +18,13 @@ def check(plan: Plan) -> None:
         return
     source = plan.source
     loaded = {name for value in plan.recipes.values() for name in value.sources}
-    by_path = {layer.path: layer for layer in source.layers}
+    by_path = source.layers_by_path
     dropped = []
     for layer in source.layers:
         adapter = _ADAPTER.fullmatch(layer.path)
         host = by_path.get(adapter["host"], layer) if adapter else layer
+        if "pointwise_kernel" in layer.parts and loaded.isdisjoint(layer.parts.values()):
+            host = by_path.get(layer.path.removesuffix("pointwise") + "depthwise", layer)
         taken = {word: name for word, name in host.parts.items() if name in loaded}
         for word, name in layer.parts.items() if taken else ():
             if (

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from weightpack._layouts.layers import STOCK, Layer, split_path
+from weightpack._core.dtypes import Shape
+from weightpack._layouts import keras_classes
+from weightpack._layouts.layers import HALVES, STOCK, Layer, group, split_path
 from weightpack._restore.target import Holder
 from weightpack._roles import stores
 from weightpack._tracked.variables import inherits, is_variable, own_name
@@ -12,49 +14,61 @@ from weightpack._tracked.walk import Walk, attributes_of, is_layer
 NameOf = Callable[[Any], str | None]
 """From a live variable to its name in the target."""
 
-
-def _convolution(layer: Any, kernel: tuple[int, ...]) -> dict[str, float]:
-    groups = getattr(layer, "groups", 1)
-    return {"rank": len(kernel) - 2, "groups": groups, "inputs": kernel[-2] * groups}
-
-
-def _depthwise(layer: Any, kernel: tuple[int, ...]) -> dict[str, float]:
-    return {"rank": len(kernel) - 2, "groups": kernel[-2], "inputs": kernel[-2], "depthwise": 1}
-
-
-def _attributes(*names: str) -> Callable[..., dict[str, float]]:
-    return lambda layer, _: {n: float(getattr(layer, n)) for n in names if hasattr(layer, n)}
-
-
-# Classes, their kind, and their settings given the first variable's shape. The first row that
-# fits is the one, since Keras 2 derives its other convolutions from the plain ones.
-_KINDS: list[tuple[str, str, Callable[..., dict[str, float]]]] = [
-    ("Dense", "dense", _attributes()),
-    ("Embedding", "embedding", _attributes()),
-    ("BaseSeparableConv SeparableConv", STOCK, _attributes()),
-    ("BaseDepthwiseConv DepthwiseConv", "convolution", _depthwise),
-    ("Conv1DTranspose Conv2DTranspose Conv3DTranspose", "transposed_convolution", _convolution),
-    ("BaseConv Conv", "convolution", _convolution),
-    ("BatchNormalization BatchNormalizationBase", "norm", _attributes("epsilon")),
-    ("LayerNormalization GroupNormalization RMSNormalization", "norm", _attributes("epsilon")),
-    ("LSTMCell", "lstm", _attributes("units")),
-    ("GRUCell", "gru", _attributes("units", "reset_after")),
-    ("SimpleRNNCell", "rnn", _attributes("units")),
-]
+_PACKAGES = ("keras.", "tf_keras.", "tensorflow.python.keras.")
+_RECURRENT = ("lstm", "gru", "rnn")
 
 
 def described(layer: Any, variables: list[Any], name_of: NameOf) -> list[Layer]:
-    names = list(filter(None, map(name_of, variables)))
-    if not names:
+    shapes = {name: tuple(v.shape) for v in variables if (name := name_of(v))}
+    if not shapes:
         return []
-    found = Layer(split_path(names[0])[0], {split_path(name)[1]: name for name in names})
-    for classes, kind, settings in _KINDS:
-        if inherits(layer, *classes.split()):
-            found.kind, found.settings = kind, settings(layer, tuple(variables[0].shape))
-            return [found]
-    is_stock = type(layer).__module__.startswith(("keras.", "tf_keras."))
-    found.kind = STOCK if is_stock and not inherits(layer, "Model") else None
-    return [found]
+    bases = [base for base in type(layer).__mro__ if base.__module__.startswith(_PACKAGES)]
+    is_keras3 = any(base.__name__ == "Operation" for base in bases)
+    kind, settings = keras_classes.described(
+        [base.__name__ for base in bases], lambda key: getattr(layer, key, None), is_keras3
+    )
+    if (
+        kind is None
+        or (kind in _RECURRENT and "units" not in settings)
+        or hasattr(layer, "cell")
+        or inherits(layer, "_CuDNNRNN")
+    ):
+        is_stock = type(layer).__module__.startswith(_PACKAGES) and not inherits(layer, "Model")
+        kind, settings = STOCK if is_stock else None, {}
+    first, *rest = shapes
+    if not inherits(layer, "BaseSeparableConv", "SeparableConv"):
+        is_depthwise = inherits(layer, "BaseDepthwiseConv", "DepthwiseConv")
+        settings |= _sizes(layer, kind, shapes[first], is_depthwise)
+        return [_layer([first, *rest], kind, settings)]
+    return [
+        _layer(names, kind, _sizes(layer, kind, shapes[names[0]], half == HALVES[0]))
+        for half, names in zip(HALVES, ([first], rest), strict=True)
+        if names
+    ]
+
+
+def place(layers: list[Layer]) -> None:
+    """Give each layer the path that depends on the others, as a cell's depth in a stack does."""
+    found = group((name, name) for layer in layers for name in layer.parts.values())
+    paths = {name: each.path for each in found.values() for name in each.parts.values()}
+    for layer in layers:
+        layer.path = paths.get(next(iter(layer.parts.values())), layer.path)
+
+
+def _layer(names: list[str], kind: str | None, settings: dict[str, float]) -> Layer:
+    parts = {split_path(name)[1]: name for name in names}
+    return Layer(split_path(names[0])[0], parts, kind, settings)
+
+
+def _sizes(layer: Any, kind: str | None, kernel: Shape, is_depthwise: bool) -> dict[str, float]:
+    if kind == "dense" and len(kernel) == 2:
+        return {"inputs": kernel[0]}
+    if kind not in ("convolution", "transposed_convolution"):
+        return {}
+    if is_depthwise:
+        return {"rank": len(kernel) - 2, "groups": kernel[-2], "inputs": kernel[-2], "depthwise": 1}
+    groups = getattr(layer, "groups", 1)
+    return {"rank": len(kernel) - 2, "groups": groups, "inputs": kernel[-2] * groups}
 
 
 class Holders:

@@ -20,6 +20,8 @@ _METRIC = re.compile(r"(^|/)(_?metrics|_compile_metrics|_loss_tracker|compiled_m
 _WEIGHT_NAMES = {
     r"batch_normalization": {4: "gamma beta moving_mean moving_variance"},
     r"(layer|group)_normalization": {2: "gamma beta"},
+    r"rms_normalization": {1: "scale"},
+    r"p_re_lu": {1: "alpha"},
     r"embedding": {1: "embeddings"},
     r"separable_conv\w+": {
         2: "depthwise_kernel pointwise_kernel",
