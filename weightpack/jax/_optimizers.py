@@ -1,0 +1,197 @@
+"""Reads an optax state: which optimizers it holds, and what each of its arrays is for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from weightpack._core.contents import STATE, Note
+from weightpack._core.dtypes import Shape
+from weightpack._core.errors import UsageError
+from weightpack._restore.target import Optimizer
+from weightpack.jax._trees import Leaf
+
+# The class of optimizer that a state stands for, where that is not in its name.
+_CLASSES = {
+    "Amsgrad": "Adam",
+    "Rms": "RMSprop",
+    "RmsWithCount": "RMSprop",
+    "RStdDev": "RMSprop",
+    "RStdDevWithCount": "RMSprop",
+    "Rss": "Adagrad",
+    "AdaDelta": "Adadelta",
+}
+_WORDS = {
+    "Adam": {"mu": "m", "nu": "v"},
+    "Adadelta": {"e_g": "accum_grad", "e_x": "accum_var"},
+}
+_HYPERPARAMETERS = {"b1": "beta_1", "b2": "beta_2", "eps": "epsilon", "decay": "rho"}
+# States that go with any optimizer, and so don't say which this is.
+_COMPANIONS = ("Trace", "Ema", "MultiSteps", "ApplyEvery", "ZeroNans")
+_START_AT_ZERO = (
+    *("Adam", "Amsgrad", "Rms", "RmsWithCount", "RStdDev", "RStdDevWithCount", "AdaDelta", "Lion"),
+    *("Factored", "Novograd", "Belief", "Adan", *_COMPANIONS),
+)
+_COUNTERS = ("count", "step", "gradient_step", "mini_step")
+
+
+class Part(NamedTuple):
+    """A leaf, as a field of one of optax's states."""
+
+    leaf: Leaf
+    state: str
+    """Its class, as `Adam` for `ScaleByAdamState`."""
+    field: str
+    within: str
+    """The rest of its path, which for a slot is that of its weight."""
+    branch: str
+    """The path of the mask that it is under, as in a `multi_transform`."""
+
+    @property
+    def name(self) -> str:
+        return f"optimizer/{self.leaf.path}"
+
+    @property
+    def is_counter(self) -> bool:
+        return self.field in _COUNTERS and not self.within and not np.shape(self.leaf.value)
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return self.is_counter or self.state in _START_AT_ZERO
+
+
+@dataclass
+class Trainer:
+    """One optimizer: the whole chain, or what one mask holds."""
+
+    parts: list[Part] = field(default_factory=list)
+    weights: dict[str, str] = field(default_factory=dict)
+    """The weight of each part that has one."""
+    injected: dict[str, Part] = field(default_factory=dict)
+    """Its hyperparameters, under our names. They are not among its parts."""
+    scheduled: dict[str, Part] = field(default_factory=dict)
+    """Those that a schedule sets at each step. They are."""
+
+    @property
+    def described(self) -> Optimizer:
+        states = (p.state for p in self.parts if p.name in self.weights)
+        own = [_CLASSES.get(state, state) for state in states if state not in _COMPANIONS]
+        return Optimizer("optax", ["".join(dict.fromkeys(own)) or "SGD"])
+
+    @property
+    def is_untouched(self) -> bool:
+        """Without a counter, it shows in slots that are still the same number throughout."""
+        real = [p for p in self.parts if not isinstance(p.leaf.value, jax.ShapeDtypeStruct)]
+        if counters := [part.leaf.value for part in real if part.is_counter]:
+            return not any(counters)
+        slots = ((part, part.leaf.value) for part in real if part.name in self.weights)
+        return all(
+            not slot.any() if part.starts_at_zero else not slot.size or slot.min() == slot.max()
+            for part, slot in slots
+        )
+
+    def notes(self, name: str, shapes: Mapping[str, Shape]) -> dict[str, Note]:
+        described = self.described
+        own = Note("state", optimizer=name, kind=described.kind)
+        words, step = _WORDS.get(described.classes[0], {}), self._step()
+        notes: dict[str, Note] = {}
+        fields: dict[str, list[str]] = {}
+        for part in self.parts:
+            # A chain may have the same transformation twice.
+            place, places = part.name.removesuffix(part.within), fields.setdefault(part.field, [])
+            places += [place] * (place not in places)
+            word = words.get(part.field, part.field) + "'" * places.index(place)
+            if (weight := self.weights.get(part.name)) is not None:
+                is_slot = np.shape(part.leaf.value) == shapes[weight]
+                note = own._replace(variable=weight)
+                notes[part.name] = (
+                    note._replace(role="slot", slot=word)
+                    if is_slot
+                    else note._replace(quantity=word)
+                )
+            elif part.is_counter and part.field != "mini_step":
+                notes[part.name] = own._replace(quantity="step" if part is step else "global_step")
+            elif part.state == "ApplyIfFinite" or part.field == "hyperparams":
+                notes[part.name] = STATE  # which no other framework has, and none needs
+            else:
+                notes[part.name] = own._replace(
+                    quantity="/".join(filter(None, (word, part.within)))
+                )
+        return notes
+
+    def _step(self) -> Part | None:
+        """The counter beside its slots, or else the innermost. The others are of schedules."""
+        with_slots = {p.state for p in self.parts if p.name in self.weights} - set(_COMPANIONS)
+        counters = (part for part in self.parts if part.is_counter and part.field != "mini_step")
+        return max(counters, key=lambda p: (p.state in with_slots, len(p.leaf.keys)), default=None)
+
+
+def trainers(leaves: list[Leaf], weights: Mapping[str, str]) -> dict[str, Trainer]:
+    """By name. `weights` has the name of each weight, by each path that a state may give it."""
+    parts = [_part(leaf) for leaf in leaves]
+    # What is outside every mask, such as a shared schedule, goes with the first optimizer.
+    branches = list(dict.fromkeys(part.branch for part in parts if part.within in weights))
+    shared = branches[0] if branches and "" not in branches else ""
+    found = {shared: Trainer()}
+    for part in parts:
+        trainer = found.setdefault(part.branch or shared, Trainer())
+        if part.field == "hyperparams":
+            _inject(trainer, part)
+            continue
+        trainer.parts.append(part)
+        if part.within in weights:
+            trainer.weights[part.name] = weights[part.within]
+        elif part.within and np.ndim(part.leaf.value):
+            raise UsageError(
+                f"The optimizer's {part.leaf.path!r} is for {part.within!r}, which is not one of "
+                "the parameters. Pass the tree that the optimizer was initialized with."
+            )
+    named: dict[str, Trainer] = {}
+    for trainer in found.values():
+        kind = trainer.described.classes[0]
+        named[f"{kind}_{len(named)}" if kind in named else kind] = trainer
+    return named
+
+
+def _inject(trainer: Trainer, part: Part) -> None:
+    key = _HYPERPARAMETERS.get(part.within, part.within)
+    holder, value = next(filter(_is_state, reversed(part.leaf.holders))), part.leaf.value
+    is_number = not np.shape(value) and not isinstance(value, jax.ShapeDtypeStruct)
+    is_scheduled = part.within in getattr(holder, "hyperparams_states", ())
+    if is_number and not is_scheduled and key not in trainer.injected:
+        trainer.injected[key] = part
+        return
+    trainer.parts.append(part)
+    if is_number and is_scheduled:
+        trainer.scheduled.setdefault(key, part)
+
+
+def _is_state(node: Any) -> bool:
+    """optax keeps each in a named tuple. One of the user's may hold the parameters instead."""
+    kind = type(node)
+    is_named_so = kind.__name__.endswith("State") or kind.__module__.startswith("optax")
+    return isinstance(node, tuple) and is_named_so
+
+
+def _part(leaf: Leaf) -> Part:
+    depths = [depth for depth, holder in enumerate(leaf.holders) if _is_state(holder)]
+    if not depths and leaf.keys == ("step",):  # an nnx.Optimizer's
+        return Part(leaf, "", "step", "", "")
+    if not depths:
+        raise UsageError(
+            f"Expected an optax state, as from tx.init(params), found a bare array at {leaf.path!r}."
+        )
+    last = depths[-1]
+    masks = [d for d in depths if type(leaf.holders[d]).__name__ == "MaskedState"]
+    return Part(
+        leaf,
+        re.sub(r"^ScaleBy|State$", "", type(leaf.holders[last]).__name__),
+        leaf.keys[last],
+        "/".join(leaf.keys[last + 1 :]),
+        "/".join(leaf.keys[: masks[-1] + 1]) if masks else "",
+    )
