@@ -1,5 +1,6 @@
 """The rows and the drivers for both generations of Keras."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,8 @@ from conformance_driver import INCIDENTAL, Driver, UnwritableError
 from helpers import keras_of, random
 
 import weightpack as wp
+
+ON_TENSORFLOW = os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow"
 
 FLAT, STEPS, IMAGES = random(2, 3), random(2, 2, 3), abs(random(8, 4, 4, 3)) / 4
 IDS = np.int64([[0, 2], [1, 1]])
@@ -109,6 +112,8 @@ LAYERS_3 = LAYERS | {
     "seeds": seeded(SEEDED_3),
 }
 
+NEED_TENSORFLOW = {"Discretization", "IntegerLookup", "StringLookup", "TextVectorization"}
+
 EXEMPT_LAYERS = {
     "a base class": "Layer Wrapper AbstractRNNCell",
     "run by the rows RNN and StackedRNNCells": "SimpleRNNCell GRUCell LSTMCell",
@@ -180,14 +185,14 @@ class Keras(Driver):
 
     generation: int
     seeded: dict
-    files = ("model.keras", "model.weights.h5", "model.h5", "checkpoint")
+    files = ("model.keras", "model.weights.h5", "model.h5", *["checkpoint"] * ON_TENSORFLOW)
 
     def __init__(self):
         self.exempt_optimizers = {"a base class": "Optimizer legacy.OptimizerV2"}
 
     @cached_property
     def keras(self):
-        pytest.importorskip("tensorflow")
+        pytest.importorskip(os.environ.get("KERAS_BACKEND", "tensorflow"))
         return keras_of(self.generation)
 
     @cached_property
@@ -218,6 +223,8 @@ class Keras(Driver):
         keras, spec, name = self.keras, self.layers[row], row.partition("-")[0]
         if name != "seeds" and name not in self.builtin_layers():
             pytest.skip(f"This Keras has no {name}")
+        if name in NEED_TENSORFLOW and not ON_TENSORFLOW:
+            pytest.skip(f"Keras runs {name} with TensorFlow")
         dtype = "string" if spec.x.dtype == object else spec.x.dtype.name
         x, side = keras.Input(spec.x.shape[1:], dtype=dtype), keras.Input((3,))
         layer, inputs = spec.make(keras.layers), [x] * spec.arguments
@@ -246,7 +253,7 @@ class Keras(Driver):
         inputs = [self.tensor(x), self.tensor(random(len(x), 3))]
         try:
             found = model(inputs, training=row == "seeds")
-        except (ValueError, RuntimeError, self.tf.errors.OpError):
+        except Exception:  # each backend has its own
             if not self.layers[row].adapt:
                 raise
             return {}  # some layers won't run until they have been adapted
@@ -317,6 +324,16 @@ class Keras3(Keras):
     name, generation = "keras3", 3
     layers, exempt_layers, seeded = LAYERS_3, EXEMPT_LAYERS_3, SEEDED_3
     optimizers = OPTIMIZERS_3
+
+    @property
+    def adapter(self):
+        return wp.tf if ON_TENSORFLOW else wp.keras
+
+    def tensor(self, array):
+        return self.keras.ops.convert_to_tensor(array, "string" if array.dtype == object else None)
+
+    def array(self, tensor):
+        return np.array(self.keras.ops.convert_to_numpy(tensor))
 
     def files_that_name(self, row):
         return ("model.keras",)
