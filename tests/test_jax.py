@@ -122,7 +122,7 @@ LAYERS = {
 }
 
 
-def built(namespace, name, *arguments, **options):
+def built(namespace, name, /, *arguments, **options):
     if arguments and isinstance(arguments[-1], dict):
         *arguments, more = arguments
         options |= more
@@ -371,6 +371,8 @@ def test_injected_hyperparameters_are_assigned_on_request():
     with warns("learning_rate was 0.03"):
         assert wp.jax.restore(source, *fresh)[1].hyperparams == fresh[1].hyperparams
     assert_equal_trees(wp.jax.restore(source, *fresh, hyperparameters=True)[:2], trained)
+    with warns("inject_hyperparams"):
+        wp.jax.restore(source, toy(), optax.adam(0.1).init(toy()), hyperparameters=True)
 
 
 def test_a_reset_needs_first_values_that_are_known():
@@ -413,7 +415,8 @@ def test_sharding_is_kept_with_no_other_framework_loaded():
         rows = NamedSharding(Mesh(np.array(jax.devices()), ["x"]), PartitionSpec("x"))
         values = np.arange(8, dtype="float32").reshape(4, 2)
         source = wp.jax.capture({"kernel": jax.device_put(values, rows)})
-        for leaf in jax.device_put(0 * values, rows), jax.ShapeDtypeStruct((4, 2), "f4", sharding=rows):
+        abstract = jax.ShapeDtypeStruct((4, 2), "f4", sharding=rows)
+        for leaf in jax.device_put(0 * values, rows), abstract:
             found = wp.jax.restore(source, {"kernel": leaf})[0]["kernel"]
             assert found.sharding == rows and len(found.devices()) == 2 and (found == values).all()
         assert not {"flax", "optax", "tensorflow", "torch"} & set(sys.modules)

@@ -8,12 +8,13 @@ from fnmatch import fnmatchcase
 import numpy as np
 import pytest
 from conformance_driver import INCIDENTAL, UnwritableError
+from conformance_flax import Flax
 from conformance_keras import Keras2, Keras3
 from conformance_torch import Torch
 
 import weightpack as wp
 
-DRIVERS = [Keras3(), Keras2(), Torch()]
+DRIVERS = [Keras3(), Keras2(), Torch(), Flax()]
 CAPTURE = "capture"
 
 

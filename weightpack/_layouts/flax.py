@@ -36,8 +36,8 @@ def _from_transposed(parts: Parts, settings: Settings) -> dict[str, Value]:
             f"Nothing says whether {kernel.sources[0]!r} is of a Flax ConvTranspose with "
             "transpose_kernel=True. It is taken as False, the default. If not, give a transform."
         )
-    else:
-        is_neutral = kernel.shape[-2:-1] == bias.shape or kernel.shape[-1] == settings.get("inputs")
+    else:  # with no bias to tell, a wrong choice shows as a shape that does not fit
+        is_neutral = kernel.shape[-2:-1] == bias.shape
     return {} if is_neutral else {"kernel": _turned(kernel)}
 
 

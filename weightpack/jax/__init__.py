@@ -4,7 +4,7 @@ from typing import Any
 
 from weightpack._archive import Archive
 from weightpack._core.contents import Layout
-from weightpack._core.errors import import_extra
+from weightpack._core.errors import import_extra, warn
 from weightpack._edits.renaming import Rename
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
@@ -59,6 +59,8 @@ def restore(
     """
     options = Options.among(locals())
     live = describe(params, opt_state)
+    if hyperparameters and not any(t.injected or t.scheduled for t in live.trainers.values()):
+        warn("No hyperparameters can be assigned: that takes a state from inject_hyperparams.")
     with opened(source, storage_options) as contents:
         settle(contents, live, options)
         report = pipeline.restore(Archive(contents), live, options)

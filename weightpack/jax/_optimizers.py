@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -100,12 +101,11 @@ class Trainer:
         own = Note("state", optimizer=name, kind=described.kind)
         words, step = _WORDS.get(described.classes[0], {}), self._step()
         notes: dict[str, Note] = {}
-        fields: dict[str, list[str]] = {}
+        seen: Counter[tuple[str, str]] = Counter()
         for part in self.parts:
             # A chain may have the same transformation twice.
-            place, places = part.name.removesuffix(part.within), fields.setdefault(part.field, [])
-            places += [place] * (place not in places)
-            word = words.get(part.field, part.field) + "'" * places.index(place)
+            word = words.get(part.field, part.field) + "'" * seen[part.field, part.within]
+            seen[part.field, part.within] += 1
             if (weight := self.weights.get(part.name)) is not None:
                 is_slot = np.shape(part.leaf.value) == shapes[weight]
                 note = own._replace(variable=weight)
@@ -133,7 +133,7 @@ class Trainer:
 
 def trainers(leaves: list[Leaf], weights: Mapping[str, str]) -> dict[str, Trainer]:
     """By name. `weights` has the name of each weight, by each path that a state may give it."""
-    parts = [_part(leaf) for leaf in leaves]
+    parts = [_part(leaf, weights) for leaf in leaves]
     # What is outside every mask, such as a shared schedule, goes with the first optimizer.
     branches = list(dict.fromkeys(part.branch for part in parts if part.within in weights))
     shared = branches[0] if branches and "" not in branches else ""
@@ -178,20 +178,24 @@ def _is_state(node: Any) -> bool:
     return isinstance(node, tuple) and is_named_so
 
 
-def _part(leaf: Leaf) -> Part:
+def _part(leaf: Leaf, weights: Container[str]) -> Part:
     depths = [depth for depth, holder in enumerate(leaf.holders) if _is_state(holder)]
     if not depths and leaf.keys == ("step",):  # an nnx.Optimizer's
         return Part(leaf, "", "step", "", "")
     if not depths:
         raise UsageError(
-            f"Expected an optax state, as from tx.init(params), found a bare array at {leaf.path!r}."
+            f"Expected an optax state, from tx.init(params), found a bare array at {leaf.path!r}."
         )
     last = depths[-1]
     masks = [d for d in depths if type(leaf.holders[d]).__name__ == "MaskedState"]
+    word, within = leaf.keys[last], "/".join(leaf.keys[last + 1 :])
+    outer, _, index = within.rpartition("/")
+    if within not in weights and outer in weights:  # several arrays for each weight, as in SM3
+        word, within = f"{word}_{index}", outer
     return Part(
         leaf,
         re.sub(r"^ScaleBy|State$", "", type(leaf.holders[last]).__name__),
-        leaf.keys[last],
-        "/".join(leaf.keys[last + 1 :]),
+        word,
+        within,
         "/".join(leaf.keys[: masks[-1] + 1]) if masks else "",
     )

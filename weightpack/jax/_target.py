@@ -97,7 +97,7 @@ class Live(Target):
         return super().snapshot()
 
     def _join_alike(self) -> None:
-        """Optimizers of one class that are in step are what others call one, with several groups."""
+        """To other frameworks, optimizers of one class and step are one, with several groups."""
         live, alike = self.contents, defaultdict(list)
         for owner, trainer in self.trainers.items():
             counts = {live.tensors[p.name].read().item() for p in trainer.parts if p.is_counter}
