@@ -140,11 +140,12 @@ class Plan:
     def settle(self) -> Report:
         """Raise unless the plan holds and all its data is whole."""
         report, live = self.report, self.target.contents
+        weights = set(live.named("weight"))
         self._list_unused()
         for name in report.missing[:_MOST_HINTED]:
-            if live.note(name).role == "weight" and (likely := self._likely(name)):
+            if name in weights and (likely := self._likely(name)):
                 report._details["missing", name] += f"; likely match: {some(likely)}"
-        if not any(name in self.values for name in live.named("weight") or live.tensors):
+        if not any(name in self.values for name in weights or live.tensors):
             found = "fits" if report.mismatched else "matches"
             raise self._refusal(f"Nothing in it {found}. Pass rename=, or check the source.")
         if self._objections:

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -44,6 +45,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._peers = [each for each in self._extra.values() if hasattr(each, "on_epoch_end")]
         self._heard: set[int] = set()
         self._is_past_this_fit = False
+        self._passes = 0
+        """Over the data, since this fit first began."""
         # The other callbacks reset themselves as a fit begins, and change as an epoch ends.
         # So we act once they all have, wherever we stand in the list.
         for peer in self._peers:
@@ -53,6 +56,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
         self._heard.clear()
+        self._passes = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._after_all(self, self._resume, logs)
@@ -94,7 +98,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         snapshot = describe(self.model, self.model.optimizer).snapshot()
         snapshot = extras.captured(snapshot, self._extra)
         process = {name: extras.state_of(each) for name, each in _generators().items()}
-        process["build"] = self.model.get_build_config()
+        self._passes += 1
+        process |= {"build": self.model.get_build_config(), "passes": self._passes}
         snapshot.tensors[_PROCESS] = trees.pack(process, "the model's build config")
         snapshot.notes[_PROCESS] = Note("state")
         self._run.save(epoch + 1, Archive(snapshot), metrics=logs)
@@ -121,9 +126,20 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             options = Options(hyperparameters=True, extra=self._extra if is_this_stage else None)
             target = describe(model, model.optimizer if is_this_stage else None)
             pipeline.restore(Archive(contents), target, options)
+        if checkpoint.step < self.params["epochs"]:
+            self._passes = min(process.get("passes", 0), checkpoint.step)
+            _skip_passes(self._passes)
         for name, generator in _generators(needs_keras="keras" in process).items():
             if name in process:
                 extras.set_state(generator, process[name])
+
+
+def _skip_passes(count: int) -> None:
+    """Keras shuffles by a count of the passes over the data, which only its `fit` can see."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "fit")
+    iterator = next((f.f_locals.get("epoch_iterator") for f in frames), None)
+    for _ in range(count if iterator is not None else 0):
+        iterator.data_adapter.on_epoch_end()
 
 
 def _generators(needs_keras: bool = False) -> dict[str, Any]:
