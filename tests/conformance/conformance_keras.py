@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from unittest import mock
@@ -337,6 +338,12 @@ class Keras3(Keras):
 
     def files_that_name(self, row):
         return ("model.keras",)
+
+    def train(self, model, optimizer, steps):
+        # On JAX, this one assigns inside a `cond`, which works only where nothing is traced.
+        is_traced = self.keras.backend.backend() == "jax" and hasattr(optimizer, "inner_optimizer")
+        with pytest.importorskip("jax").disable_jit() if is_traced else nullcontext():
+            return super().train(model, optimizer, steps)
 
     def loss_scale(self, optimizer):
         return float(optimizer.scale_loss(1.0))

@@ -18,6 +18,7 @@ class Family(NamedTuple):
     name: str
     classes: str
     slots: Mapping[str, Slot] = {}
+    """In the order in which Keras 2.11 and later store them."""
     tf1_orders: tuple[str, ...] = ()
     """TF1 numbers its slots, as in `RMSProp_1`. Their meaning depends on how many there are."""
     counts_steps: bool = True
@@ -58,11 +59,11 @@ FAMILIES = (
         "RMSprop",
         {
             "mean_square": Slot("rms velocity velocities square_avg nu", is_square=True),
-            "mean": Slot("mg average_gradient average_gradients grad_avg mu"),
             "momentum": Slot(
                 "momentum momentums momentum_buffer trace",
                 rate_signs={"keras": 1, "tf1": 1, "optax": -1},
             ),
+            "mean": Slot("mg average_gradient average_gradients grad_avg mu"),
         },
         ("mean_square momentum", "mean_square mean momentum"),
         counts_steps=False,

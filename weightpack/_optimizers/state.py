@@ -14,14 +14,16 @@ from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import UsageError, some, warn
 from weightpack._optimizers.families import Family, family_of_kind
 
+SCHEDULED_RATE = "current_learning_rate"
 HYPERPARAMETERS = (
     *("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad"),
-    *("decay", "momentum", "rho", "wrapper_learning_rate", "current_learning_rate"),
+    *("decay", "momentum", "rho", "wrapper_learning_rate", SCHEDULED_RATE),
 )
 ACCUMULATION = "gradient_accumulation_steps"
 DEFAULT_BETAS = {"beta_1": 0.9, "beta_2": 0.999}
 POWERS = {"beta1_power": "beta_1", "beta2_power": "beta_2"}
 
+_IN_VARIABLES = ("learning_rate", "beta_1", "beta_2", "momentum", "rho", "decay")
 _SYNONYMS = {"current_loss_scale": "dynamic_scale", "good_steps": "step_counter"}
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -46,6 +48,14 @@ class OptimizerState:
         """The tensor for each weight and word."""
         notes = {name: self.contents.note(name) for name in self.members}
         return {(note.variable, word_of(note)): n for n, note in notes.items() if note.variable}
+
+    @cached_property
+    def slots_of(self) -> dict[str | None, list[str]]:
+        """Each weight's slots, in order."""
+        found: dict[str | None, list[str]] = {}
+        for name in self.slots:
+            found.setdefault(self.contents.note(name).variable, []).append(name)
+        return found
 
     @cached_property
     def weights(self) -> set[str]:
@@ -123,7 +133,7 @@ class OptimizerState:
         return [stated[name] for name in takewhile(stated.__contains__, names)]
 
     def hyperparameters(self) -> dict[str, float]:
-        stored = {key: self.value(key) for key in ("learning_rate", "beta_1", "beta_2")}
+        stored = {key: self.value(key) for key in _IN_VARIABLES}
         known = {key: value for key, value in stored.items() if value is not None}
         return self.contents.hyperparameters.get(self.name or "", {}) | known
 

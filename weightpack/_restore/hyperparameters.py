@@ -5,7 +5,14 @@ import math
 import numpy as np
 
 from weightpack._core.errors import some
-from weightpack._optimizers.state import ACCUMULATION, OptimizerState, group_name, group_of
+from weightpack._optimizers import rules
+from weightpack._optimizers.state import (
+    ACCUMULATION,
+    SCHEDULED_RATE,
+    OptimizerState,
+    group_name,
+    group_of,
+)
 from weightpack._restore.optimizer_pairing import Match
 from weightpack._restore.plan import Plan
 
@@ -20,6 +27,8 @@ def plan_hyperparameters(plan: Plan, match: Match) -> None:
     for index, (live, saved) in enumerate(_paired_groups(plan, match)):
         for key, value in saved.items():
             present = live.get(key)
+            if key == SCHEDULED_RATE:
+                continue
             if present is not None and value in (present, float(np.float32(present))):
                 continue
             if is_asked and _can_assign(plan, match, key, value, present):
@@ -29,11 +38,31 @@ def plan_hyperparameters(plan: Plan, match: Match) -> None:
                 differences.append(f"{key} was {value:g} and is now {present:g}{where}")
         if is_asked and "learning_rate" in live.keys() - saved.keys():
             plan.warnings.append(f"{origin} states no learning rate, so the live one is kept.")
+    _warn_of_other_rules(plan, match)
     if differences:
         advice = "set them yourself" if is_asked else "pass hyperparameters=True"
         plan.warnings.append(
             f"{origin} was trained with other settings: {', '.join(differences)}. "
             f"The live ones are kept, so {advice} to go on exactly as before."
+        )
+
+
+def _warn_of_other_rules(plan: Plan, match: Match) -> None:
+    saved, ours = match.saved, match.ours
+    if match.family is None or match.family.counts_steps:
+        return
+    found = dict.fromkeys(
+        difference
+        for theirs in (saved.hyperparameters(), *saved.groups()[1:])
+        for live in ours.groups() or [{}]
+        for difference in rules.differences(saved.framework, theirs, ours.framework, live)
+    )
+    if unused := match.slots_left_over():
+        found[f"only the saved one keeps {some(unused)}"] = None
+    if found:
+        plan.warnings.append(
+            f"{plan.source.origin} was trained by another rule, so the next steps will differ: "
+            f"{', '.join(found)}."
         )
 
 

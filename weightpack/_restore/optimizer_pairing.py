@@ -6,12 +6,13 @@ from functools import cached_property
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Note
 from weightpack._core.errors import UsageError, some
-from weightpack._optimizers.families import family_of
-from weightpack._optimizers.state import OptimizerState, word_of
+from weightpack._optimizers.families import Slot, family_of
+from weightpack._optimizers.state import OptimizerState, group_of, word_of
 from weightpack._restore.plan import Plan
 from weightpack._restore.target import Need
 
 _IN_ANY_FAMILY = ("average", "accumulated_gradients", "gradient_accumulator", "extra")
+_KEEP_AN_IDLE_MOMENTUM = (("tf1", "RMSprop"), ("keras", "SGD"))
 
 
 def needs(plan: Plan, saved: list[OptimizerState]) -> dict[str, Need]:
@@ -97,6 +98,28 @@ class Match:
         """The family's word for a kind of slot, in place of one framework's."""
         return (word and self.family and self.family.slot_called(word, state.words)) or word
 
+    def slot(self, name: str) -> Slot:
+        """What the family knows of a live slot."""
+        word = self.word(self.ours.contents.note(name).slot, self.ours)
+        return (self.family.slots if self.family else {}).get(word or "", Slot(""))
+
+    def settings(self, name: str) -> dict[str, float]:
+        """The hyperparameters that apply to a live slot."""
+        return dict(enumerate(self.ours.groups())).get(group_of(self.ours.contents.note(name)), {})
+
+    def slots_left_over(self) -> list[str]:
+        """The kinds of slot that the saved one made use of, and the live one lacks."""
+        theirs, ours = ({self.word(w, s) for w in s.words} for s in (self.saved, self.ours))
+        # A checkpoint of these does not say whether the momentum was 0.
+        is_in_doubt = (
+            self.saved.framework,
+            self.family and self.family.name,
+        ) in _KEEP_AN_IDLE_MOMENTUM
+        if not self.saved.hyperparameters().get("momentum", not is_in_doubt):
+            theirs.discard("momentum")
+        known = self.family.slots if self.family else {}
+        return [word for word in known if word in theirs - ours]
+
     def tied(self, weight: str, note: Note) -> str | None:
         """The tensor that the source ties to this weight of its own, of the note's kind."""
         return self._by_weight.get((weight, self.word(word_of(note), self.ours)))
@@ -104,7 +127,30 @@ class Match:
     @cached_property
     def _by_weight(self) -> dict[tuple[str, str | None], str]:
         saved = self.saved.by_weight.items() if self._knows_their_words or self.saved.kind else ()
-        return {(weight, self.word(word, self.saved)): name for (weight, word), name in saved}
+        named = {(weight, self.word(word, self.saved)): name for (weight, word), name in saved}
+        return named | self.by_order
+
+    @cached_property
+    def by_order(self) -> dict[tuple[str, str | None], str]:
+        """A `.weights.h5` file has no words for its slots, but keeps them in the family's order."""
+        if self.saved.words or self.family is None or self.family.counts_steps:
+            return {}
+        ours = {
+            self.word(self.ours.contents.note(name).slot, self.ours)
+            for name in self.ours.slots
+            if not self.is_idle(name)
+        }
+        words = [word for word in self.family.slots if word in ours]
+        return {
+            (weight, word): name
+            for weight, names in self.saved.slots_of.items()
+            if weight and len(names) == len(words) == len(ours)
+            for word, name in zip(words, names, strict=True)
+        }
+
+    def is_idle(self, name: str) -> bool:
+        """A momentum that the live optimizer keeps, and multiplies by zero."""
+        return bool(self.slot(name).rate_signs) and self.settings(name).get("momentum") == 0
 
     @cached_property
     def by_position(self) -> dict[str, str]:

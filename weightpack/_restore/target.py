@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Optimizer(NamedTuple):
     """The derived first."""
     is_adjustable: bool = True
     """Whether its hyperparameters can be assigned. In a graph, they are built in."""
+    schedule: Callable[[int], float] | None = None
+    """Its learning rate after so many steps, if that follows a schedule that we can ask."""
 
     @property
     def kind(self) -> str:

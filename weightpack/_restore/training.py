@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from weightpack._core.errors import some
 from weightpack._layouts.values import ABSENT, Value
-from weightpack._optimizers.families import Slot
 from weightpack._optimizers.state import (
     HYPERPARAMETERS,
     POWERS,
@@ -13,6 +12,7 @@ from weightpack._optimizers.state import (
     states,
 )
 from weightpack._restore.hyperparameters import plan_hyperparameters
+from weightpack._restore.momentum import with_live_rate
 from weightpack._restore.optimizer_pairing import Match, choose
 from weightpack._restore.plan import Plan
 from weightpack._roles.naming import LOSS_SCALE
@@ -36,8 +36,9 @@ def plan_training(plan: Plan, pairs: Mapping[str, str], reset: bool) -> None:
             continue
         if reset and plan.options.hyperparameters and (match := choose(plan, saved, state)):
             plan_hyperparameters(plan, match)
+        as_asked = reset or _is_stateless(plan, state)
         for name in state.slots:
-            _start_afresh(plan, name, reset)
+            _start_afresh(plan, name, as_asked)
     for name in live.named("state"):
         _state(plan, name, pairs.get(name), resumed, reset)
 
@@ -110,19 +111,18 @@ def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) 
         values = {name: _slot(plan, match, name) for name in ours.slots}
         if negative := _negative_square(plan, match, values):
             lack += f": {negative} has negative values, which a mean of squares never has"
-        elif not ours.slots or any(values.values()):
+        elif any(values.values()) or all(map(match.is_idle, ours.slots)):
             for name, value in values.items():
                 if value:
                     plan.load(name, value)
                 else:
                     _start_afresh(plan, name, _is_never_stored(plan, match, name))
             _warn_of_second_biases(plan, ours)
+            _warn_of_guesses(plan, match)
             return match
         elif match.saved.slots:
             lack += " for these weights. If some were frozen when it was saved, freeze them now"
-    family = described and described.family
-    is_stateless = not ours.slots and family and not family.counts_steps
-    if is_stateless or not plan.strict:
+    if _is_stateless(plan, ours) or not plan.strict:
         if ours.members or match:
             plan.warnings.append(f"{lack}. So the optimizer starts afresh.")
     elif ours.slots:
@@ -132,11 +132,26 @@ def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) 
     return None
 
 
+def _is_stateless(plan: Plan, ours: OptimizerState) -> bool:
+    described = plan.target.optimizers.get(ours.name or "")
+    if not (described and described.family) or described.family.counts_steps:
+        return False
+    return all(map(Match(ours, ours, described.classes).is_idle, ours.slots))
+
+
 def _warn_of_second_biases(plan: Plan, ours: OptimizerState) -> None:
     if split := [w for w in sorted(ours.weights) if plan.recipes.get(w, ABSENT).is_second_bias]:
         plan.warnings.append(
             "The source's recurrent layer has one bias and this one has two, so their sum will now "
             f"move twice as fast. To train on exactly, set requires_grad=False on {some(split)}."
+        )
+
+
+def _warn_of_guesses(plan: Plan, match: Match) -> None:
+    if match.by_order and not match.saved.kind and match.ours.framework != "keras":
+        plan.warnings.append(
+            f"{plan.source.origin} does not name its optimizer. Its slots are taken to be the "
+            f"Keras form of those of {_called(match.ours.kind)}."
         )
 
 
@@ -149,7 +164,7 @@ def _is_never_stored(plan: Plan, match: Match, name: str) -> bool:
     live = plan.target.contents
     weight = live.tensors.get(live.note(name).variable or "")
     is_placeholder = weight is not None and weight.shape != () == live.tensors[name].shape
-    return is_placeholder or _had_no_gradient(plan, match, name)
+    return is_placeholder or match.is_idle(name) or _had_no_gradient(plan, match, name)
 
 
 def _had_no_gradient(plan: Plan, match: Match, name: str) -> bool:
@@ -175,7 +190,7 @@ def _slot(plan: Plan, match: Match, name: str) -> Value:
         owner = source.contents.note(found or "").variable
         if found and (not recipe or owner in (None, *recipe.sources)):
             value = _like(recipe, source.value(found))
-    return _with_live_rate(plan, match, _described(match, name), value)
+    return with_live_rate(plan, match, name, value)
 
 
 def _like(recipe: Value, slot: Value) -> Value:
@@ -183,31 +198,12 @@ def _like(recipe: Value, slot: Value) -> Value:
     return recipe.for_slots(lambda _: slot) if recipe.make and len(recipe.sources) == 1 else slot
 
 
-def _described(match: Match, name: str) -> Slot:
-    word = match.word(match.ours.contents.note(name).slot, match.ours)
-    return (match.family.slots if match.family else {}).get(word or "", Slot(""))
-
-
-def _with_live_rate(plan: Plan, match: Match, slot: Slot, value: Value) -> Value:
-    """Some frameworks keep the learning rate inside the momentum, and some don't."""
-    theirs, ours = (slot.rate_signs.get(state.framework) for state in (match.saved, match.ours))
-    if theirs and ours:
-        return value if theirs == ours else value.scaled(-1)
-    if not (theirs or ours):
-        return value
-    live = plan.target.contents.hyperparameters.get(match.ours.name or "", {}).get("learning_rate")
-    saved = match.saved.hyperparameters().get("learning_rate")
-    if not (rate := (saved or live) if theirs or plan.options.hyperparameters else (live or saved)):
-        return value.refused("converting it takes the learning rate, which neither side states")
-    return value.scaled(theirs / rate if theirs else (ours or 1) * rate)
-
-
 def _negative_square(plan: Plan, match: Match, values: Mapping[str, Value]) -> str | None:
     """Where no name vouches for a slot, or a transform has been at it, its values may tell."""
     read = plan.source.read
     for name, value in values.items():
         is_transformed = plan.target.contents.note(name).variable in plan.transformed
-        is_doubtful = _described(match, name).is_square and (is_transformed or not match.saved.kind)
+        is_doubtful = match.slot(name).is_square and (is_transformed or not match.saved.kind)
         if is_doubtful and value and not value.problem and (value.compute(read) < 0).any():
             return f"what {name!r} would get from {plan.source.called(value.sources[0])}"
     return None
@@ -229,6 +225,7 @@ def _counter(plan: Plan, match: Match, name: str) -> None:
         number = saved.steps_done(settings) if stated is None else stated
         if number is None and match.family and not match.family.counts_steps:
             number = saved.contents.step or 0
+            _warn_of_restarted_schedule(plan, match, quantity)
     elif len(found) == 1 and not is_shared_number:
         plan.load(name, plan.source.value(found[0] or ""))
         return None
@@ -243,3 +240,15 @@ def _counter(plan: Plan, match: Match, name: str) -> None:
     if quantity in LOSS_SCALE:
         return None if saved.scalars("wrapper_step") else plan.reset(name)
     return _start_afresh(plan, name, as_asked=False)
+
+
+def _warn_of_restarted_schedule(plan: Plan, match: Match, quantity: str) -> None:
+    """PyTorch's and optax's SGD count no steps, nor does a graph with no global step."""
+    ours = plan.target.optimizers.get(match.ours.name or "")
+    # optax has a counter in such an optimizer only for the sake of a schedule.
+    has_schedule = ours is not None and (ours.schedule or ours.framework == "optax")
+    if has_schedule and quantity == "step" and match.saved.contents.step is None:
+        plan.warnings.append(
+            f"{plan.source.origin} counts no steps, so any schedule starts again from 0. "
+            "Save it with step=."
+        )

@@ -87,6 +87,14 @@ def blocked(shapes: Sequence[Shape]) -> Iterator[Order]:
             yield layout
 
 
+def unnamed_blocks(shapes: Sequence[Shape], counts: Iterable[int]) -> Iterator[Order]:
+    """Each way to read these as so many runs of slots, with one for each weight in a run."""
+    for count in counts:
+        layout = [("unnamed", number) for number in range(len(shapes) // count)] * count
+        if _consistent(layout, shapes):
+            yield layout
+
+
 def unnamed(leaves: Sequence[str], shapes: Sequence[Shape], kind: str | None) -> list[Order]:
     """Each way to read slots that are not named for their weights, as up to Keras 2.3."""
     matches = [match for leaf in leaves if (match := NUMBERED.fullmatch(leaf))]

@@ -1,11 +1,12 @@
 """The four generations of optimizer, seen through one set of functions."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from weightpack._optimizers.state import ACCUMULATION
+from weightpack._optimizers.state import ACCUMULATION, SCHEDULED_RATE
 from weightpack._restore.target import Optimizer
 from weightpack._tracked.variables import inherits, is_eager, is_variable, unwrapped
 
@@ -18,6 +19,7 @@ _ATTRIBUTES = {
     "amsgrad": ("amsgrad",),
     "momentum": ("momentum", "_momentum"),
     "nesterov": ("nesterov", "_use_nesterov"),
+    "centered": ("centered", "_centered"),
     "rho": ("rho", "_rho", "_decay"),
 }
 
@@ -31,7 +33,16 @@ def described(optimizer: Any) -> Optimizer:
     inner = _inner(optimizer)
     classes = [base.__name__ for base in type(inner).__mro__]
     is_adjustable = not _is_tf1(inner) and is_eager(inner.iterations)
-    return Optimizer("tf1" if _is_tf1(inner) else "keras", classes, is_adjustable)
+    return Optimizer("tf1" if _is_tf1(inner) else "keras", classes, is_adjustable, _schedule(inner))
+
+
+def _schedule(inner: Any) -> Callable[[int], float] | None:
+    rate = getattr(inner, _attributes(inner).get("learning_rate", ""), None)
+    if not inherits(rate, "LearningRateSchedule") or _is_tf1(inner):
+        return None
+    if not is_eager(inner.iterations):
+        return None
+    return lambda steps: float(rate(inner.iterations * 0 + steps))  # it may expect a tensor
 
 
 def _is_tf1(optimizer: Any) -> bool:
@@ -125,8 +136,12 @@ def hyperparameters(optimizer: Any) -> dict[str, float]:
         value = getattr(inner, attribute)
         if is_variable(value) and is_eager(value):
             value = float(value.numpy())
-        if isinstance(value, int | float):
-            found[key] = float(value)
+        if isinstance(value, int | float) or (key == "weight_decay" and value is None):
+            found[key] = float(value or 0)
+    # A momentum has the learning rate in it, and can't be converted without.
+    schedule = _schedule(inner) if found.get("momentum") else None
+    if schedule and math.isfinite(rate := schedule(int(inner.iterations * 1))):
+        found[SCHEDULED_RATE] = rate
     if hasattr(inner, ACCUMULATION):
         found[ACCUMULATION] = float(getattr(inner, ACCUMULATION) or 1)
     return found

@@ -13,7 +13,7 @@ from weightpack._roles import kinds, stores
 
 _HYPERPARAMETERS = (
     *("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad"),
-    *("momentum", "rho"),
+    *("momentum", "nesterov", "rho", "centered", "decay"),
 )
 
 
@@ -45,6 +45,8 @@ def optimizer(serialized: Any) -> OptimizerConfig:
         case {"class_name": str(kind), "config": dict(config)}:
             config = {"learning_rate": config.get("lr"), **config}
             numbers = {k: config.get(k) for k in _HYPERPARAMETERS}
+            if "weight_decay" in config:
+                numbers["weight_decay"] = config["weight_decay"] or 0.0
             if isinstance(batches := config.get(ACCUMULATION), int) and 1 < batches < 1 << 30:
                 numbers[ACCUMULATION] = float(batches)
             name = config.get("name")

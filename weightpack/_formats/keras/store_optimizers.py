@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from weightpack._core.contents import Contents, Note
@@ -10,6 +10,7 @@ from weightpack._core.dtypes import Shape
 from weightpack._core.tensor import Tensor
 from weightpack._formats.keras import config
 from weightpack._optimizers import families
+from weightpack._optimizers.state import ACCUMULATION
 from weightpack._roles import keras_slots, kinds, stores
 
 Groups = dict[str, list[str]]
@@ -114,6 +115,7 @@ def _add_one(
     is_nadam = families.family_of_kind(settings.kind) is families.family_of("Nadam")
     if is_nadam and not readings and shapes[-1:] == [()]:  # Keras 3 ends with the product of its u
         readings = _readings(shapes[:-1], starts, weights)
+    readings = readings or _block_readings(shapes, starts, weights, settings)
     start = readings[0][0] if readings else scalars
     layouts = [layout for at, layout in readings if at == start]
     layout = layouts[0] if len(layouts) == 1 else []
@@ -131,7 +133,9 @@ def _add_one(
         if name in slots:
             word, number = slots[name]
             note = note._replace(role="slot", variable=trained[number], slot=word)
-            if word == "extra":  # summed gradients look the same, and must never pass for weights
+            if word == "unnamed":
+                note = note._replace(slot=None)
+            elif word == "extra":  # summed gradients look the same, and must never pass for weights
                 is_average = settings.keeps_averages and note.variable is not None
                 note = note._replace(role="average" if is_average else "slot", slot=None)
         elif is_nadam and layout and name == members[-1]:
@@ -149,6 +153,29 @@ def _readings(
         (start, layout)
         for start in starts
         for layout in keras_slots.interleaved(shapes[start:])
+        if keras_slots.all_occur(keras_slots.weight_shapes(layout, shapes[start:]), weights)
+    ]
+
+
+def _block_readings(
+    shapes: list[Shape],
+    starts: Iterable[int],
+    weights: Mapping[str, Shape],
+    settings: config.OptimizerConfig,
+) -> list[tuple[int, keras_slots.Order]]:
+    """Likewise for SGD, RMSprop and Adagrad, which store all of one kind of slot, then the next."""
+    family, stated = families.family_of_kind(settings.kind), settings.hyperparameters
+    if settings.kind and (family is None or family.counts_steps):
+        return []
+    if settings.keeps_averages or ACCUMULATION in stated:
+        return []
+    counts: Sequence[int] = range(1, len(family.slots) + 1 if family else 4)
+    if family and "centered" in stated:
+        counts = [1 + bool(stated.get("momentum")) + bool(stated["centered"])]
+    return [
+        (start, layout)
+        for start in starts
+        for layout in keras_slots.unnamed_blocks(shapes[start:], counts)
         if keras_slots.all_occur(keras_slots.weight_shapes(layout, shapes[start:]), weights)
     ]
 
