@@ -78,8 +78,10 @@ def group(paths: Iterable[tuple[str, str]]) -> dict[str, Layer]:
         origins.setdefault(scope, set()).add(written)
     layers: dict[str, Layer] = {}
     for name, written, scope, word in split:
+        short = _without_needless_levels(scope, origins)
         # Layers that only their spelling tells apart keep it.
-        scope = written if len(origins[scope]) > 1 else _without_needless_levels(scope, origins)
+        is_alone = all(origins.get(each, {written}) == {written} for each in (scope, short))
+        scope = short if is_alone else written
         layer = layers.get(scope) or layers.setdefault(scope, Layer(scope))
         if layer.parts.setdefault(word, name) != name:
             layer.rivals += [layer.parts[word], name]

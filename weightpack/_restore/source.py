@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from weightpack._core import trees
 from weightpack._core.addresses import address_of, parse
@@ -109,7 +109,7 @@ class Source:
     def layer_at(self, path: str) -> Layer | None:
         """By a path in which `.` and `/` are the same."""
         for spelled in self._spellings:
-            if layer := spelled.get(path):
+            if layer := spelled().get(path):
                 if layer.rivals:
                     rivals = some(sorted(set(layer.rivals)))
                     raise UsageError(
@@ -119,24 +119,23 @@ class Source:
         return None
 
     @cached_property
-    def _spellings(self) -> list[dict[str, Layer]]:
+    def _spellings(self) -> list[Callable[[], dict[str, Layer]]]:
         """Best first: names, labels, their endings, paths of attributes, and lone tensors."""
         weights = self.contents.named("weight")
         names = [(name, strip_suffix(name)) for name in weights]
         labels = [(name, label) for name in weights if (label := self.label(name))]
         addresses = ((name, address_of(self.contents.note(name))) for name in weights)
-        return [
-            group(names),
-            group((name, label) for name, label in labels if not UNNAMED.search(label)),
-            group((name, ending) for name, label in labels for ending in endings_of(label)),
-            group(
-                (name, "/".join(path)) for name, (scheme, path) in addresses if scheme == "object"
-            ),
-            group((name, path.removeprefix("module.")) for name, path in names),
-            group((name, _WRAPPER.sub("", path)) for name, path in names),
-            group((name, as_in_cell(path)) for name, path in names),
-            group((name, f"{path}/") for name, path in (*names, *labels)),
+        spellings = [
+            names,
+            ((name, label) for name, label in labels if not UNNAMED.search(label)),
+            ((name, ending) for name, label in labels for ending in endings_of(label)),
+            ((name, "/".join(path)) for name, (scheme, path) in addresses if scheme == "object"),
+            ((name, path.removeprefix("module.")) for name, path in names),
+            ((name, _WRAPPER.sub("", path)) for name, path in names),
+            ((name, as_in_cell(path)) for name, path in names),
+            ((name, f"{path}/") for name, path in (*names, *labels)),
         ]
+        return [cache(partial(group, each)) for each in spellings]  # most are never needed
 
 
 def endings_of(path: str) -> Iterator[str]:
