@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 from helpers import keras_of, refused, warns
-from optimizing import RATE, Graph, Keras2, Keras3, Legacy, Optax, Torch
+from optimizing import RATE, SHAPES, Graph, Keras2, Keras3, Legacy, Optax, Torch
 
 import weightpack as wp
 
@@ -159,6 +159,7 @@ def test_a_rate_that_a_file_does_not_state_is_warned_of_or_refused(tmp_path):
 def test_slots_of_an_unnamed_optimizer_go_by_order_with_a_warning(tmp_path):
     source, target = trained(Keras2, "RMSprop-centered"), trainee(Torch, "RMSprop-centered")
     source.write(path := tmp_path / "model.weights.h5")
+    stored = (f"layers/{layer}/vars/{index}" for layer in ("dense", "dense_1") for index in (0, 1))
     with warns("does not name its optimizer"):
-        target.restore(path, rename={"layers/dense": "a", "layers/dense_1": "b"})
+        target.restore(path, rename=dict(zip(stored, SHAPES, strict=True)))
     assert_goes_on_alike(source, target)

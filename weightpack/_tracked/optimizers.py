@@ -32,17 +32,22 @@ def is_optimizer(value: Any) -> bool:
 def described(optimizer: Any) -> Optimizer:
     inner = _inner(optimizer)
     classes = [base.__name__ for base in type(inner).__mro__]
-    is_adjustable = not _is_tf1(inner) and is_eager(inner.iterations)
+    is_adjustable = not _is_tf1(inner) and is_eager(_steps(inner))
     return Optimizer("tf1" if _is_tf1(inner) else "keras", classes, is_adjustable, _schedule(inner))
 
 
+def _steps(inner: Any) -> Any:
+    """A legacy optimizer makes its counter when first asked, and describing must change nothing."""
+    return 0 if getattr(inner, "_iterations", 0) is None else inner.iterations
+
+
 def _schedule(inner: Any) -> Callable[[int], float] | None:
-    rate = getattr(inner, _attributes(inner).get("learning_rate", ""), None)
+    rate: Any = getattr(inner, _attributes(inner).get("learning_rate", ""), None)
     if not inherits(rate, "LearningRateSchedule") or _is_tf1(inner):
         return None
-    if not is_eager(inner.iterations):
+    if not is_eager(_steps(inner)):
         return None
-    return lambda steps: float(rate(inner.iterations * 0 + steps))  # it may expect a tensor
+    return lambda steps: float(rate(_steps(inner) * 0 + steps))  # it may expect a tensor
 
 
 def _is_tf1(optimizer: Any) -> bool:
@@ -140,7 +145,7 @@ def hyperparameters(optimizer: Any) -> dict[str, float]:
             found[key] = float(value or 0)
     # A momentum has the learning rate in it, and can't be converted without.
     schedule = _schedule(inner) if found.get("momentum") else None
-    if schedule and math.isfinite(rate := schedule(int(inner.iterations * 1))):
+    if schedule and math.isfinite(rate := schedule(int(_steps(inner) * 1))):
         found[SCHEDULED_RATE] = rate
     if hasattr(inner, ACCUMULATION):
         found[ACCUMULATION] = float(getattr(inner, ACCUMULATION) or 1)
