@@ -29,7 +29,7 @@ def text_of(page):
     "page", [p for p in PAGES if EXAMPLE.search(text_of(p))], ids=lambda p: p.name
 )
 def test_examples(page, tmp_path, monkeypatch):
-    for optional in re.findall(r"^import (torch|tf_keras)$", text_of(page), re.MULTILINE):
+    for optional in re.findall(r"^import (jax|optax|torch|tf_keras)$", text_of(page), re.MULTILINE):
         pytest.importorskip(optional)
     shutil.copytree(RUN, tmp_path / "run")
     monkeypatch.chdir(tmp_path)

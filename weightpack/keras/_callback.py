@@ -137,9 +137,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
 def _skip_passes(count: int) -> None:
     """Keras shuffles by a count of the passes over the data, which only its `fit` can see."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "fit")
-    iterator = next((f.f_locals.get("epoch_iterator") for f in frames), None)
-    for _ in range(count if iterator is not None else 0):
-        iterator.data_adapter.on_epoch_end()
+    if iterator := next(filter(None, (f.f_locals.get("epoch_iterator") for f in frames)), None):
+        for _ in range(count):
+            iterator.data_adapter.on_epoch_end()
 
 
 def _generators(needs_keras: bool = False) -> dict[str, Any]:
