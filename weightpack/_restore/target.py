@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents, Note
+from weightpack._core.errors import UsageError
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._layouts.layers import Layer
 from weightpack._optimizers import families
@@ -118,6 +119,17 @@ class Target(ABC):
     is_selection: bool = False
     """The user chose these variables, so they need not make up whole layers."""
     unbuilt_layers: list[str] = field(default_factory=list)
+    places: dict[str, tuple[int | str, ...]] = field(default_factory=dict)
+    """For each weight, the steps from the root down to its layer.
+
+    A number is a position in a container that runs its members in order."""
+
+    def run_order(self, example: Any) -> dict[str, int]:
+        """For each weight, the rank at which its layer first runs. The model is not changed.
+
+        Weights of layers that never run are absent.
+        """
+        raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
 
     def prepared(self, needs: Mapping[str, Need]) -> Target:
         """The target as it will be once its optimizers have state. The model is not changed."""

@@ -12,7 +12,7 @@ from weightpack._restore.source import endings_of
 from weightpack._restore.target import Structure, named_optimizers
 from weightpack._roles import naming as roles
 from weightpack._roles.objects import Graph, Node
-from weightpack._tracked import layers, naming, optimizers
+from weightpack._tracked import layers, naming, optimizers, running
 from weightpack._tracked.hooks import Hooks
 from weightpack._tracked.saveables import Saved
 from weightpack._tracked.target import Live, Subject
@@ -131,6 +131,10 @@ class _Description:
                 node.key = names[key] = name = live.add(called.name, variable)
                 live.spellings[name] = called.others
                 live.hand_named |= {name} if called.by_hand else set()
+                if note.role == "weight":
+                    live.places[name], live.lineages[name] = running.descent(
+                        graph, walk.objects, node
+                    )
                 notes[key] = note._replace(label=None) if note.label == name else note
             else:
                 word = word_of(note) or (note.address or "").replace(":", "_")

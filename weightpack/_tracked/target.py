@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, warn
+from weightpack._core.running import Order
 from weightpack._optimizers.state import POWERS
 from weightpack._restore.target import Changes, Need, Target
-from weightpack._tracked import optimizers, saveables
+from weightpack._tracked import optimizers, running, saveables
 from weightpack._tracked.hooks import Hooks, checked_state
 from weightpack._tracked.saveables import Saved
 from weightpack._tracked.variables import Variable
@@ -39,6 +40,8 @@ class Live(Target):
     objection: str | None = None
     """Why it can be captured, but not restored."""
     to_build: dict[str, list[str]] = field(default_factory=dict)
+    lineages: dict[str, list[Any]] = field(default_factory=dict)
+    """For each weight, the layers from the root down to its own."""
 
     @classmethod
     def blank(cls, subject: Subject, again: Callable[[Mapping[int, Any]], Live]) -> Live:
@@ -74,6 +77,10 @@ class Live(Target):
 
     def parts(self, names: Iterable[str]) -> list[Any]:
         return [part for name in names for part in self.variables[name].parts]
+
+    def run_order(self, example: Any) -> dict[str, int]:
+        running.run(self.subject.target, example, order := Order())
+        return order.of_weights(self.lineages)
 
     def prepared(self, needs: Mapping[str, Need]) -> Live:
         """A twin of each optimizer is built in its place, so a refusal leaves that as it was."""

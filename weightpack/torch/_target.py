@@ -19,7 +19,7 @@ from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._optimizers.families import ADAM
 from weightpack._optimizers.state import group_name
 from weightpack._restore.target import Changes, Need, Optimizer, Target, named_optimizers
-from weightpack.torch import _layers, _optimizers
+from weightpack.torch import _layers, _optimizers, _running
 
 _ADAM_WORDS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
 
@@ -162,6 +162,9 @@ class Live(Target):
             live.tensors[name] = InMemory(dtypes.BY_NAME["int64"], np.array(min(steps), np.int64))
             live.notes[name] = Note("state", optimizer=owner, quantity="step", kind=kind)
 
+    def run_order(self, example: Any) -> dict[str, int]:
+        return _running.run_order(self.module, self.places, example)
+
     def prepared(self, needs: Mapping[str, Need]) -> Live:
         """PyTorch makes state as it goes, so a source may know more than a first step shows."""
         live = replace(self, contents=replace(self.contents, tensors=dict(self.contents.tensors)))
@@ -257,6 +260,7 @@ def describe(module: Any, optimizer: Any) -> Live:
     unwrapped = _layers.unwrapped_names(module, live.contents.tensors)
     live.spellings |= {name: [plain] for name, plain in unwrapped.items() if plain != name}
     live.layers = _layers.layers_of(module, live.contents.tensors)
+    live.places = _running.places(module, live.contents.tensors)
     for name, each in named_optimizers(optimizer).items():
         live.add_optimizer(each, name, type(each).__name__ if each is optimizer else name)
     return live
