@@ -15,7 +15,8 @@ from weightpack._storage import StorageOptions
 Extra = Mapping[str, Any]
 Globs = str | Sequence[str]
 Matching = Literal["auto", "name"]
-Transforms = Mapping[str, Callable[[Array], Array]]
+Transform = Callable[..., Array]
+Transforms = Mapping[str, Transform]
 
 _CHOICES = {"layout": (None, *LAYOUTS), "match": get_args(Matching)}
 

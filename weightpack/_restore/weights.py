@@ -1,35 +1,27 @@
 """Plans each weight: which tensors it is made from, and laid out how."""
 
-from collections.abc import Callable
-
-import numpy as np
-
 from weightpack._compare.difference import same_bits
-from weightpack._core import dtypes, trees
-from weightpack._core.dtypes import Array
-from weightpack._core.errors import UsageError, some
+from weightpack._core import trees
+from weightpack._core.errors import some
 from weightpack._layouts.attention import PROJECTIONS, Third
-from weightpack._layouts.values import ABSENT, Value, derived, joined
+from weightpack._layouts.values import ABSENT, Value, joined
 from weightpack._restore.layer_values import LayerPair, source_layers
 from weightpack._restore.options import Transforms
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan, Planned
 from weightpack._restore.resizing import Resized
 from weightpack._restore.source import OWN_STATE
+from weightpack._restore.transforms import Transformer
 
 
 def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
     target, source = plan.target, plan.source
     weights = target.contents.named("weight")
-    if unknown := transforms.keys() - set(weights):
-        raise UsageError(
-            f"There are transforms for {some(unknown)}, which the target does not have. "
-            f"Its weights are {some(weights)}."
-        )
+    transformer = Transformer(plan, transforms)
     for doubt in pairing.doubts:
         plan.object(doubt, "Pair the layers yourself with rename=.", "Check that they did not.")
     values = {name: source.value(found) for name, found in pairing.pairs.items()}
-    values |= _by_layers(plan, pairing, transforms)
+    values |= _by_layers(plan, pairing, transformer.transforms)
     for change, layers in plan.changed_settings.items():
         plan.warnings.append(
             f"{source.origin}: {change}, in {some(layers)}. Set it as it was for the same outputs."
@@ -48,8 +40,8 @@ def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
             plan.reset(name, "by its layer, since the source has it merged into the others")
         elif not value and first is None:
             _lack(plan, name)
-        elif value and name in transforms:
-            _load_transformed(plan, name, value, transforms[name])
+        elif value and name in transformer.transforms:
+            transformer.load(name, value)
         elif value:
             plan.load(name, value)
         for rival in rivals.get(name, ()):
@@ -110,16 +102,3 @@ def _load_own_state(plan: Plan, name: str, parts: dict[str, str]) -> None:
         _lack(plan, name)  # a .weights.h5 file has none
     state["variables"] = {key: tensors[n].read() for key, n in parts.items() if key != OWN_STATE}
     plan.put(name, trees.pack(state, where), list(parts.values()))
-
-
-def _load_transformed(plan: Plan, name: str, usual: Value, transform: Callable[..., Array]) -> None:
-    tensors, stored = plan.source.contents.tensors, plan.source.value(usual.sources[0])
-    tensor = tensors[usual.sources[0]]
-    try:  # now, so that it can't fail once others have been assigned
-        trial = np.asarray(transform(tensor.read()))
-    except ValueError as error:
-        plan.mismatch(name, stored.sources, f"its transform failed on {tensor.describe()}: {error}")
-        return
-    plan.transformed.add(name)
-    value = derived(transform, [stored], trial.shape)
-    plan.load(name, value, dtypes.from_numpy(trial.dtype), "transformed")
