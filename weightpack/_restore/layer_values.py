@@ -1,9 +1,11 @@
 """Finds the source's layer for one of the target's, and converts it."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-from weightpack._core.contents import LAYOUTS, Layout
+from weightpack._core.contents import LAYOUTS, Contents, Layout
 from weightpack._core.dtypes import Shape
 from weightpack._core.errors import UsageError
 from weightpack._layouts import attention, conversion_of, settings
@@ -14,6 +16,7 @@ from weightpack._layouts.values import ABSENT, Value, squeezed
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan
 from weightpack._restore.source import Source
+from weightpack.names import strip_suffix
 
 FRAMEWORKS = {"tf": "TensorFlow", "torch": "PyTorch", "flax": "Flax"}
 
@@ -28,10 +31,31 @@ _INNER_LAYER = re.compile("|".join([*attention.PROJECTIONS, *HALVES, r"l\d+"]))
 _IN_SEQUENCE = {"0": "depthwise", "1": "pointwise", "depthwise": "0", "pointwise": "1"}
 # Words for the same part, in a layer of the user's own.
 _SYNONYMS = (f"{KERNEL} gamma scale g".split(), f"{BIAS} beta offset".split())
+# What TensorFlow's own layers call their variables, by the kind of layer.
+_STOCK_WORDS = {
+    "dense": "kernel weights bias biases",
+    "convolution": "kernel weights depthwise_kernel depthwise_weights bias biases",
+    "transposed_convolution": "kernel weights bias biases",
+    "norm": "gamma beta moving_mean moving_variance",
+}
 
 
-def source_layers(plan: Plan, pairing: Pairing) -> Iterator[tuple[Layer, dict[str, str]]]:
-    """Each of the target's layers that has one, with that one's tensors by their words.
+class LayerMatch(NamedTuple):
+    """One of the target's layers, and the source's tensors for it by their words."""
+
+    layer: Layer
+    tensors: dict[str, str]
+    is_inferred: bool = False
+
+
+def live_shape(live: Contents, name: str) -> Shape:
+    shape = live.tensors[name].shape
+    is_third = isinstance(name, Third) and shape
+    return (shape[0] // len(attention.PROJECTIONS), *shape[1:]) if is_third else shape
+
+
+def source_layers(plan: Plan, pairing: Pairing) -> Iterator[LayerMatch]:
+    """For each of the target's layers that names or structure give one.
 
     A tensor that is already paired with a variable goes by the variable's word.
     """
@@ -46,7 +70,7 @@ def source_layers(plan: Plan, pairing: Pairing) -> Iterator[tuple[Layer, dict[st
         found = found or next(_by_path(plan, pairing, layer), Layer(""))
         rest = {w: name for w, name in found.parts.items() if name not in taken and w not in paired}
         if paired or rest:
-            yield layer, paired | rest
+            yield LayerMatch(layer, paired | rest)
 
 
 def _like(variable: str, tensor: str) -> str:
@@ -88,15 +112,19 @@ def _paths(plan: Plan, layer: Layer, first: str) -> Iterator[str]:
 
 
 class LayerPair:
-    """One of the target's layers, and the source's tensors for it."""
+    """Converts the tensors of a `LayerMatch`."""
 
     def __init__(self, plan: Plan, layer: Layer, tensors: dict[str, str]) -> None:
+        plan.warnings += plan.target.settle(plan.source, layer, tensors, plan.transforms)
         self._plan, self._layer = plan, layer
+        self.turned: set[str] = set()
         self._by_word = {word: plan.source.value(name) for word, name in tensors.items()}
-        self._live = {word: self._blank(name) for word, name in layer.parts.items()}
+        self.live = {
+            w: Value(live_shape(plan.target.contents, n), n) for w, n in layer.parts.items()
+        }
         first = max(tensors.values(), key=lambda name: len(plan.source.value(name).shape))
         kind, saved = plan.source.described(first)
-        kernel = max((value.shape for value in self._live.values()), key=len)
+        kernel = max((value.shape for value in self.live.values()), key=len)
         self._saved_settings, self._settings = saved, dict(layer.settings)
         if layer.kind == "dense" and kind in (None, STOCK, "dense"):
             self._add_heads(plan.source.value(first).shape, kernel)
@@ -104,15 +132,19 @@ class LayerPair:
         self._stated = plan.source.contents.layout_of(first)
         self._ours: Layout = plan.target.contents.layout or "tf"
         self._theirs = self._stated if self._stated and self._stated in FRAMEWORKS else self._ours
+        if layer.kind is None and (self._theirs, self._ours) == ("torch", "tf"):
+            self._take_kind(kind, is_same_rank=len(kernel) == len(plan.source.value(first).shape))
         if kind != "dense" and self._theirs == self._ours:  # taken for a layer like this one
             saved |= {key: layer.settings[key] for key in _ORDERS if key in layer.settings}
         self._as_stored = {n: self._stored_for(word) for word, n in layer.parts.items()}
 
-    def _blank(self, name: str) -> Value:
-        shape = self._plan.target.contents.tensors[name].shape
-        if isinstance(name, Third) and shape:
-            shape = (shape[0] // len(attention.PROJECTIONS), *shape[1:])
-        return Value(shape, name)
+    def _take_kind(self, kind: str | None, is_same_rank: bool) -> None:
+        """A graph does not say what its layers are. With the stock words, the source may."""
+        words = self._layer.parts.keys()
+        if is_same_rank and words <= set(_STOCK_WORDS.get(kind or "", "").split()):
+            self._layer = replace(self._layer, kind=kind)
+            self._settings = {k: v for k, v in self._saved_settings.items() if k not in _ORDERS}
+            self._settings["depthwise"] = any(word.startswith("depthwise") for word in words)
 
     def _add_heads(self, theirs: Shape, ours: Shape) -> None:
         """A kernel with an axis of length 1 before a matrix may be any dense layer's."""
@@ -128,7 +160,7 @@ class LayerPair:
             return self._by_word.get(word, ABSENT)
         alike = next((words for words in _SYNONYMS if word in words), ())
         found = [value for other, value in self._by_word.items() if other in alike]
-        if len(found) != 1 or sum(other in alike for other in self._live) != 1:
+        if len(found) != 1 or sum(other in alike for other in self.live) != 1:
             return ABSENT
         sizes = squeezed(found[0].shape)
         if len(set(sizes)) < len(sizes):
@@ -144,9 +176,13 @@ class LayerPair:
             self._doubt_layout()
         converted = {} if self._goes_as_stored() else self._converted(self._theirs)
         values = {
-            name: converted.get(name) or self._unconverted(self._as_stored[name], self._live[word])
+            name: converted.get(name) or self._unconverted(self._as_stored[name], self.live[word])
             for word, name in self._layer.parts.items()
         }
+        for word, name in self._layer.parts.items():
+            if name not in own_transforms and self._fits_only_turned(values[name], self.live[word]):
+                values[name] = values[name].transposed()
+                self.turned.add(name)
         if self._conflict:
             some = next(iter(self._by_word.values()))
             values = {
@@ -158,10 +194,21 @@ class LayerPair:
             values[name] = values[name] or next(filter(None, in_any_layout), ABSENT)
         return values
 
+    def _fits_only_turned(self, value: Value, live: Value) -> bool:
+        """Only where it was inferred, or the caller named this very tensor, as a mapping does."""
+        is_reversed = len(live.shape) == 2 and value.shape == live.shape[::-1]
+        if not is_reversed or squeezed(value.shape) == squeezed(live.shape) or not self._stated:
+            return False
+        options, source = self._plan.options, self._plan.source
+        stored = source.stored_name(value.sources[0])
+        names = (stored, strip_suffix(stored), source.stored.note(stored).label)
+        is_named = isinstance(options.rename, Mapping) and any(n in options.rename for n in names)
+        return options.match == "infer" or is_named
+
     def _goes_as_stored(self) -> bool:
         stored = self._as_stored.values()
         fits = all(
-            v and v.shape == w.shape for v, w in zip(stored, self._live.values(), strict=True)
+            v and v.shape == w.shape for v, w in zip(stored, self.live.values(), strict=True)
         )
         if any(self._saved_settings.get(key) != self._settings.get(key) for key in _ORDERS):
             return False
@@ -170,7 +217,7 @@ class LayerPair:
         return self._theirs == self._ours and (fits or is_unproven or self._stated == "given")
 
     def _converted(self, layout: Layout) -> dict[str, Value]:
-        layer, live = self._layer, self._live
+        layer, live = self._layer, self.live
         theirs = conversion_of(layer.kind, layout, self._by_word)
         ours = conversion_of(layer.kind, self._ours, live)
         if theirs is None or ours is None:

@@ -14,7 +14,7 @@ from weightpack._storage import StorageOptions
 
 Extra = Mapping[str, Any]
 Globs = str | Sequence[str]
-Matching = Literal["auto", "name"]
+Matching = Literal["auto", "name", "infer"]
 Transform = Callable[..., Array]
 Transforms = Mapping[str, Transform]
 
@@ -33,6 +33,7 @@ class Options:
     layout: Layout | None = None
     transforms: Transforms | None = None
     match: Matching = "auto"
+    example: Any = None
     storage_options: StorageOptions = None
 
     def __post_init__(self) -> None:

@@ -1,12 +1,25 @@
 """The steps of a restore, the same for every framework."""
 
+from dataclasses import replace
+
 from weightpack._core.addresses import address_of
-from weightpack._core.errors import some
+from weightpack._core.errors import WeightpackError, some
 from weightpack._layouts.layers import split_path
 from weightpack._optimizers.state import states
-from weightpack._restore import extras, optimizer_pairing, pairing, training, weights, wholeness
-from weightpack._restore.layer_values import FRAMEWORKS
+from weightpack._restore import (
+    extras,
+    inference,
+    mapping,
+    optimizer_pairing,
+    pairing,
+    training,
+    transforms,
+    weights,
+    wholeness,
+)
+from weightpack._restore.layer_values import FRAMEWORKS, LayerMatch, source_layers
 from weightpack._restore.options import Options
+from weightpack._restore.pairing import Pairing
 from weightpack._restore.places import Places
 from weightpack._restore.plan import Plan
 from weightpack._restore.report import Report
@@ -47,14 +60,56 @@ def restore(given: Given, target: Target, options: Options) -> Report:
 
 
 def _planned(source: Source, target: Target, options: Options) -> Plan:
-    plan = Plan(source, target, options)
-    paired = pairing.pair(source, target, use_structure=options.match != "name")
-    weights.plan_weights(plan, paired, options.transforms or {})
-    wholeness.check(plan)
+    plan, paired = _with_weights(source, target, options)
+    if options.match != "infer" and plan.report.missing and _could_be_inferred(plan):
+        plan.hints.append('With match="infer", all its layers would find their places.')
     plan.target = target.prepared(optimizer_pairing.needs(plan, states(source.contents)))
     training.plan_training(plan, paired.pairs, options.reset_optimizer)
     _name_causes(plan, paired.places)
     return plan
+
+
+def _with_weights(source: Source, target: Target, options: Options) -> tuple[Plan, Pairing]:
+    plan = Plan(source, target, options)
+    plan.transforms = transforms.by_weight(options.transforms or {}, target)
+    paired = pairing.pair(source, target, use_structure=options.match != "name")
+    matches = list(source_layers(plan, paired))
+    if options.match == "infer":
+        paired, matches = _inferred(plan, paired, matches)
+    weights.plan_weights(plan, paired, matches)
+    wholeness.check(plan)
+    inferred: dict[str, str] = {}
+    for match in matches:
+        entries = mapping.of_loaded(plan, match)
+        plan.report.mapping |= entries
+        inferred |= entries if match.is_inferred else {}
+    plan.report._inferred = mapping.folded(inferred)
+    plan.report._turned = sorted(plan.turned)
+    return plan, paired
+
+
+def _inferred(
+    plan: Plan, paired: Pairing, matches: list[LayerMatch]
+) -> tuple[Pairing, list[LayerMatch]]:
+    if paired.went_by_structure and (paired.doubts or not inference.all_fit(plan, matches)):
+        paired = pairing.pair(plan.source, plan.target, use_structure=False)
+        matches = list(source_layers(plan, paired))
+    found = inference.completed(plan, matches, are_sure=paired.went_by_structure)
+    kept = {id(match) for match in found}
+    for match in (match for match in matches if id(match) not in kept):
+        for name in match.layer.parts.values():
+            paired.pairs.pop(name, None)
+    return paired, found
+
+
+def _could_be_inferred(plan: Plan) -> bool:
+    if not plan.strict and plan.values:  # there will be no refusal to say it in
+        return False
+    options = replace(plan.options, match="infer", strict=True)
+    try:
+        return _with_weights(plan.source, plan.target, options)[0].has_no_faults
+    except WeightpackError:
+        return False
 
 
 def _name_causes(plan: Plan, places: Places) -> None:

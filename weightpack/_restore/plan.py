@@ -12,7 +12,7 @@ from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._layouts.values import Value
-from weightpack._restore.options import Options
+from weightpack._restore.options import Options, Transform
 from weightpack._restore.report import Report, RestoreError
 from weightpack._restore.resizing import Resized, is_resizing, resizable
 from weightpack._restore.source import Source
@@ -56,7 +56,11 @@ class Plan:
         """How each variable that will be loaded is made."""
         self.values: dict[str, Tensor] = {}
         self.used: set[str] = set()
+        self.transforms: dict[str, Transform] = {}
+        """The caller's, by the name of each weight."""
         self.transformed: set[str] = set()
+        self.turned: set[str] = set()
+        """Variables whose matrix the source keeps the other way round."""
         self.implied: set[str] = set()
         """Variables that their layer sets by itself, as it loads the others."""
         self.changed_settings: dict[str, list[str]] = {}
@@ -67,7 +71,7 @@ class Plan:
         self.hints: list[str] = []
         """Causes to name, should it come to a refusal."""
         self._objections: list[str] = []
-        self._resizable = resizable(target, options.resize)
+        self.resizable = resizable(target, options.resize)
         self._in_layers = {name: layer for layer in target.layers for name in layer.parts.values()}
 
     def load(self, name: str, value: Value, dtype: DType | None = None, remark: str = "") -> bool:
@@ -78,7 +82,7 @@ class Plan:
         tensors, wanted = self.source.contents.tensors, self.target.contents.tensors[name]
         dtype = dtype or tensors[value.sources[0]].dtype
         weight = self.target.contents.note(name).variable or name
-        if weight in self._resizable and is_resizing(value.shape, wanted.shape):
+        if weight in self.resizable and is_resizing(value.shape, wanted.shape):
             return self._load_resized(name, value, dtype, weight)
         if problem := value.problem or self._misfit(name, dtype, value.shape):
             self.mismatch(name, value.sources, problem)
@@ -136,6 +140,10 @@ class Plan:
         stored = self.source.stored_name(tensor)
         self.report._dropped.add(stored)
         self.report._details["unused", stored] = f"goes nowhere, though {beside} is loaded"
+
+    @property
+    def has_no_faults(self) -> bool:
+        return not (self.report.missing or self.report.mismatched or self._objections)
 
     def settle(self) -> Report:
         """Raise unless the plan holds and all its data is whole."""

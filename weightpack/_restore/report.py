@@ -23,6 +23,11 @@ class Report:
     """Tensors of the source that went nowhere, by their stored names. Bookkeeping is not listed."""
     reset: list[str] = field(default_factory=list)
     """State that was set as at the start of training."""
+    mapping: dict[str, str] = field(default_factory=dict)
+    """From each layer of the source to the target's. Save it, and give it as `rename=` later."""
+    _inferred: list[tuple[str, int]] = field(default_factory=list)
+    """Pairs of layers with their repeats folded, and how many each stands for."""
+    _turned: list[str] = field(default_factory=list)
     _details: dict[tuple[str, str], str] = field(default_factory=dict)
     _dropped: set[str] = field(default_factory=set)
     """Unused tensors of layers that were otherwise loaded."""
@@ -41,12 +46,15 @@ class Report:
                 ("unused", f"{len(self._unasked):,} slots", "since no optimizer asked for them")
             )
         rows += self._listed("reset", self.reset, _MOST_ROWS)
-        return rows + self._listed("loaded", self.loaded, _MOST_ROWS)
+        rows += [("turned", name, "transposed, since it fits only so") for name in self._turned]
+        rows += [("inferred", pair, f"{n:,} times" * (n > 1)) for pair, n in self._inferred]
+        return rows + self._listed("loaded", self.loaded, 0 if self._inferred else _MOST_ROWS)
 
     def _listed(self, status: str, names: list[str], most: int | None = None) -> list[Row]:
         rows = [(status, name, self._details.get((status, name), "")) for name in names[:most]]
         if len(names) > len(rows):
-            rows.append((status, f"... and {len(names) - len(rows):,} more", ""))
+            more = f"... and {len(names) - len(rows):,} more" if rows else f"{len(names):,} tensors"
+            rows.append((status, more, ""))
         return rows
 
     def _summary(self) -> str:

@@ -90,6 +90,11 @@ class Source:
         return {name for name, path in counted.items() if classes[stores.stem("/".join(path))] > 1}
 
     @cached_property
+    def repeated_labels(self) -> set[str | None]:
+        labels = Counter(self.stored.note(name).label for name in self.stored.named("weight"))
+        return {label for label, count in labels.items() if count > 1}
+
+    @cached_property
     def layers(self) -> list[Layer]:
         """As they were saved, whatever the rename has since done to their parts."""
         weights = self.stored.named("weight")

@@ -12,6 +12,7 @@ from weightpack._core.errors import UsageError
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._layouts.layers import Layer
 from weightpack._optimizers import families
+from weightpack._restore.source import Source
 from weightpack._roles.objects import Graph
 
 
@@ -130,6 +131,12 @@ class Target(ABC):
         Weights of layers that never run are absent.
         """
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
+
+    def settle(
+        self, source: Source, layer: Layer, tensors: Mapping[str, str], transformed: Collection[str]
+    ) -> list[str]:
+        """Fill in what only the source's tensors can tell of a layer. Gives any warnings."""
+        return []
 
     def prepared(self, needs: Mapping[str, Need]) -> Target:
         """The target as it will be once its optimizers have state. The model is not changed."""

@@ -47,12 +47,11 @@ def by_weight(transforms: Transforms, target: Target) -> dict[str, Transform]:
 
 
 class Transformer:
-    def __init__(self, plan: Plan, transforms: Transforms) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.transforms = by_weight(transforms, plan.target)
 
     def load(self, name: str, usual: Value) -> None:
-        plan, transform, own = self._plan, self.transforms[name], usual.sources[0]
+        plan, transform, own = self._plan, self._plan.transforms[name], usual.sources[0]
         tensor, make = plan.source.contents.tensors[own], transform
         were_read: dict[str, None] = {}
         if _takes_source(transform):

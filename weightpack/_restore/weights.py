@@ -5,8 +5,7 @@ from weightpack._core import trees
 from weightpack._core.errors import some
 from weightpack._layouts.attention import PROJECTIONS, Third
 from weightpack._layouts.values import ABSENT, Value, joined
-from weightpack._restore.layer_values import LayerPair, source_layers
-from weightpack._restore.options import Transforms
+from weightpack._restore.layer_values import LayerMatch, LayerPair
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan, Planned
 from weightpack._restore.resizing import Resized
@@ -14,14 +13,14 @@ from weightpack._restore.source import OWN_STATE
 from weightpack._restore.transforms import Transformer
 
 
-def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
+def plan_weights(plan: Plan, pairing: Pairing, matches: list[LayerMatch]) -> None:
     target, source = plan.target, plan.source
     weights = target.contents.named("weight")
-    transformer = Transformer(plan, transforms)
+    transformer = Transformer(plan)
     for doubt in pairing.doubts:
         plan.object(doubt, "Pair the layers yourself with rename=.", "Check that they did not.")
     values = {name: source.value(found) for name, found in pairing.pairs.items()}
-    values |= _by_layers(plan, pairing, transformer.transforms)
+    values |= _by_layers(plan, pairing, matches)
     for change, layers in plan.changed_settings.items():
         plan.warnings.append(
             f"{source.origin}: {change}, in {some(layers)}. Set it as it was for the same outputs."
@@ -40,10 +39,10 @@ def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
             plan.reset(name, "by its layer, since the source has it merged into the others")
         elif not value and first is None:
             _lack(plan, name)
-        elif value and name in transformer.transforms:
+        elif value and name in plan.transforms:
             transformer.load(name, value)
         elif value:
-            plan.load(name, value)
+            plan.load(name, value, remark="turned" * (name in plan.turned))
         for rival in rivals.get(name, ()):
             _check_tie(plan, name, rival)
         if first not in (None, name) and name in plan.recipes:
@@ -54,11 +53,14 @@ def plan_weights(plan: Plan, pairing: Pairing, transforms: Transforms) -> None:
             plan.recipes.setdefault(first, plan.recipes[name])
 
 
-def _by_layers(plan: Plan, pairing: Pairing, transforms: Transforms) -> dict[str, Value]:
+def _by_layers(plan: Plan, pairing: Pairing, matches: list[LayerMatch]) -> dict[str, Value]:
     values: dict[str, Value] = {}
     thirds: dict[str, list[Value]] = {}
-    for layer, tensors in source_layers(plan, pairing):
-        for name, value in LayerPair(plan, layer, tensors).values(transforms).items():
+    for layer, tensors, _ in matches:
+        pair = LayerPair(plan, layer, tensors)
+        made = pair.values(plan.transforms)
+        plan.turned |= pair.turned
+        for name, value in made.items():
             if isinstance(name, Third):
                 thirds.setdefault(str(name), [ABSENT] * len(PROJECTIONS))[name.number] = value
             else:

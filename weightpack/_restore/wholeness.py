@@ -9,7 +9,7 @@ from weightpack._layouts.conversion import BIAS
 from weightpack._layouts.layers import Layer
 from weightpack._restore.plan import Plan
 
-_NO_EFFECT = ("num_batches_tracked", "count")
+NO_EFFECT = ("num_batches_tracked", "count")
 _ADAPTER = re.compile(r"(?P<host>.*?)/?[^/]*(lora|adapter)[^/]*(/.*)?", re.IGNORECASE)
 
 
@@ -56,4 +56,4 @@ def _matters(plan: Plan, word: str, name: str) -> bool:
     tensor = plan.source.contents.tensors[name]
     if word in (*BIAS.split(), "beta") and tensor.dtype.is_float:
         return any(values.any() for values in tensor.values())
-    return word not in _NO_EFFECT
+    return word not in NO_EFFECT

@@ -9,12 +9,11 @@ from weightpack._edits.renaming import Rename
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
-from weightpack._sources import Source, opened
+from weightpack._sources import Source
 from weightpack._storage import StorageOptions
 
 import_extra("jax", "jax")
 
-from weightpack.jax._classes import settle  # noqa: E402
 from weightpack.jax._target import describe  # noqa: E402
 
 __all__ = ["capture", "restore"]
@@ -61,8 +60,6 @@ def restore(
     live = describe(params, opt_state)
     if hyperparameters and not any(t.injected or t.scheduled for t in live.trainers.values()):
         warn("No hyperparameters can be assigned: that takes a state from inject_hyperparams.")
-    with opened(source, storage_options) as contents:
-        settle(contents, live, options)
-        report = pipeline.restore(Archive(contents), live, options)
+    report = pipeline.restore(source, live, options)
     new_params, new_state = live.results
     return new_params, new_state, report

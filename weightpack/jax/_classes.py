@@ -5,17 +5,13 @@ A `Conv`, a `ConvTranspose` and a `DenseGeneral` all have just a `kernel` and a 
 
 import math
 import re
+from collections.abc import Collection, Mapping
 
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
-from weightpack._core.errors import UsageError, warn
+from weightpack._core.errors import UsageError
 from weightpack._layouts.layers import Layer, split_path
-from weightpack._restore import pairing
-from weightpack._restore.layer_values import source_layers
-from weightpack._restore.options import Options
-from weightpack._restore.plan import Plan
 from weightpack._restore.source import Source
-from weightpack._restore.target import Target
 from weightpack.jax._layers import convolution_settings
 
 _TRANSPOSED = "transposed_convolution"
@@ -25,27 +21,26 @@ _NAMES = {
 }
 
 
-def settle(contents: Contents, target: Target, options: Options) -> None:
-    scopes = {split_path(name)[0] for names in target.spellings.values() for name in names}
-    source = Source(
-        contents,
-        options.rename,
-        options.layout,
-        lambda name: name in scopes or split_path(name)[0] in scopes,
-    )
-    plan, stored = Plan(source, target, options), source.contents
-    transformed = options.transforms or {}
-    for layer, tensors in source_layers(plan, pairing.pair(source, target, use_structure=False)):
-        theirs = max(tensors.values(), key=lambda name: len(stored.tensors[name].shape))
-        if stored.layout_of(theirs) not in ("tf", "torch") or len(stored.tensors[theirs].shape) < 2:
-            continue
-        kernel = layer.parts.get("kernel")
-        if kernel and len(shape := target.contents.tensors[kernel].shape) > 2:
-            _Kernels(source, theirs, layer, shape, kernel in transformed).settle()
-        elif layer.kind == "dense" and stored.layout_of(theirs) == "torch":
-            # A module's own parameter, unlike a Linear's, may have its axes either way.
-            is_own = not split_path(source.stored_name(theirs))[1].endswith("weight")
-            layer.kind = None if is_own else layer.kind
+def settle(
+    source: Source,
+    live: Contents,
+    layer: Layer,
+    tensors: Mapping[str, str],
+    transformed: Collection[str],
+) -> list[str]:
+    """Gives any warnings."""
+    stored = source.contents
+    theirs = max(tensors.values(), key=lambda name: len(stored.tensors[name].shape))
+    if stored.layout_of(theirs) not in ("tf", "torch") or len(stored.tensors[theirs].shape) < 2:
+        return []
+    kernel = layer.parts.get("kernel")
+    if kernel and len(shape := live.tensors[kernel].shape) > 2:
+        return _Kernels(source, theirs, layer, shape, kernel in transformed).settle()
+    if layer.kind == "dense" and stored.layout_of(theirs) == "torch":
+        # A module's own parameter, unlike a Linear's, may have its axes either way.
+        is_own = not split_path(source.stored_name(theirs))[1].endswith("weight")
+        layer.kind = None if is_own else layer.kind
+    return []
 
 
 class _Kernels:
@@ -63,23 +58,25 @@ class _Kernels:
         self._is_swapped = self._neutral == (*shape[:-2], shape[-1], shape[-2])
         self._is_square = self._is_swapped and shape[-1] == shape[-2]
 
-    def settle(self) -> None:
+    def settle(self) -> list[str]:
+        warnings = []
         layer, shape, neutral = self._layer, self._shape, self._neutral
         layer.kind = layer.kind or self._kind()
         if layer.kind == "dense":
             layer.settings = {"input_axes": self._input_axes(), **layer.settings}
-            return
+            return []
         settings = {**convolution_settings(shape), **layer.settings}
         if layer.kind == _TRANSPOSED and "transpose_kernel" not in settings:
             settings["transpose_kernel"] = not self._is_swapped
             if self._is_square and not self._is_transformed:
-                warn(
+                warnings.append(
                     f"Nothing says whether {layer.path!r} has transpose_kernel=True. It is taken "
                     "as False, the default. If not, give a transform."
                 )
         elif shape[-2] == 1 and shape[-1] == math.prod(neutral[-2:]):  # depthwise
             settings["groups"] = settings["inputs"] = max(neutral[-2], int(settings["groups"]))
         layer.settings = settings
+        return warnings
 
     def _kind(self) -> str:
         if self._stated_kind in (*_NAMES, "dense"):

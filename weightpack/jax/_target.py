@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 from weightpack._core.contents import STATE, Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
+from weightpack._layouts.layers import Layer
 from weightpack._optimizers.state import group_name
+from weightpack._restore.source import Source
 from weightpack._restore.target import Changes, Target
-from weightpack.jax import _layers, _optimizers
+from weightpack.jax import _classes, _layers, _optimizers
 from weightpack.jax._trees import Leaf, LeafValue, Tree, like
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -110,6 +113,11 @@ class Live(Target):
                     for name, note in live.notes.items()
                     if note.optimizer == owner
                 }
+
+    def settle(
+        self, source: Source, layer: Layer, tensors: Mapping[str, str], transformed: Collection[str]
+    ) -> list[str]:
+        return _classes.settle(source, self.contents, layer, tensors, transformed)
 
     def assign(self, changes: Changes) -> None:
         new: dict[Tree, dict[int, Any]] = {tree: {} for tree in self.trees}

@@ -40,6 +40,7 @@ def restore(
     layout: Layout | None = None,
     transforms: Transforms | None = None,
     match: Matching = "auto",
+    example: Any = None,
     storage_options: StorageOptions = None,
 ) -> Report:
     """Load a source into a model, and into its optimizer.

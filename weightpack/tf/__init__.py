@@ -46,6 +46,7 @@ def restore(
     layout: Layout | None = None,
     transforms: Transforms | None = None,
     match: Matching = "auto",
+    example: Any = None,
     storage_options: StorageOptions = None,
 ) -> Report:
     """Load a source into a target of a kind that `capture` takes, and into its optimizer.

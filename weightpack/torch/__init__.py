@@ -39,6 +39,7 @@ def restore(
     layout: Layout | None = None,
     transforms: Transforms | None = None,
     match: Matching = "auto",
+    example: Any = None,
     storage_options: StorageOptions = None,
 ) -> Report:
     """Load a source into a module, and into its optimizer.

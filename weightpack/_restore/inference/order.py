@@ -1,0 +1,163 @@
+"""Pairs the members of a pool by the numbers in their names, or by the order in which they run."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from itertools import accumulate, pairwise, takewhile
+from typing import Any, NamedTuple
+
+from weightpack._restore.inference.names import Number, Step, is_counter
+from weightpack._restore.inference.pools import Candidate, Pairs, Place, Pool, grouped
+
+
+class Proposal(NamedTuple):
+    pairs: Pairs
+    needs_checking: bool
+    """It assumes that both models run their layers in the same order."""
+
+
+class Order:
+    def __init__(self, ours: list[Candidate]) -> None:
+        self._line = sorted((each for each in ours if each.place is not None), key=_sortable)
+        self._position = {each: index for index, each in enumerate(self._line)}
+        self.before = {b: a for a, b in pairwise(self._line) if _are_ordered(a, b)}
+        """The layer that runs before each of ours."""
+
+    def pairs(self, pools: list[Pool], known: Pairs) -> Iterator[Pairs]:
+        """For those pools whose order agrees with that of the pairs around them."""
+        proposals = list(filter(None, map(self._proposal, pools)))
+        tangles = list(self._tangles(known))
+        tangle_of = {each: n for n, tangle in enumerate(tangles) for each in self._span(tangle)}
+        tangled = {each for tangle in tangles for each in tangle}
+        assumed = {ours: theirs for ours, theirs in known.items() if ours not in tangled}
+        for proposal in proposals:
+            assumed |= proposal.pairs if proposal.needs_checking else {}
+        crossing = {each for tangle in self._tangles(assumed) for each in tangle}
+        for pairs, needs_checking in proposals:
+            together = Counter(tangle_of[each] for each in pairs if each in tangle_of)
+            is_doubtful = max(together.values(), default=0) > 1 or not crossing.isdisjoint(pairs)
+            if not (needs_checking and is_doubtful):
+                yield pairs
+
+    def _proposal(self, pool: Pool) -> Proposal | None:
+        if len(pool.theirs) != len(pool.ours):
+            return None
+        their_numbered, our_numbered = map(_by_numbers, pool)
+        their_run, our_run = map(_by_place, pool)
+        both = their_numbered and our_numbered
+        if both and _varying(their_numbered) == _varying(our_numbered):
+            return _zipped(their_numbered, our_numbered, needs_checking=False)
+        if their_run or _is_counted(their_numbered):
+            # An index in a plain list is only the order of definition, and a run can tell better.
+            is_listed = self._line and any(not step.words for step in _changing(our_numbered))
+            ours = our_run or ([] if is_listed else our_numbered)
+            return _zipped(their_run or their_numbered, ours, needs_checking=bool(our_run))
+        if not both:
+            return _zipped(their_numbered, our_run, needs_checking=True)
+        if (our_run and our_run != our_numbered) or _are_crossed(their_numbered, our_numbered):
+            return None
+        return _zipped(their_numbered, our_numbered, needs_checking=False)
+
+    def _tangles(self, pairs: Pairs) -> Iterator[list[Candidate]]:
+        """Runs of our layers that the source has in another order, as with a ResNet's shortcuts."""
+        placed = (ours for ours in pairs if ours in self._position)
+        for chain in grouped(placed, lambda ours: (_root(ours), _chain(pairs[ours]))).values():
+            chain.sort(key=lambda ours: _rank(pairs[ours]))
+            positions = [self._position[ours] for ours in chain]
+            lowest_after = [*accumulate([len(self._line), *positions[:0:-1]], min)][::-1]
+            start = 0
+            for end, highest in enumerate(accumulate(positions, max)):
+                if highest < lowest_after[end]:
+                    yield from [chain[start : end + 1]] if end > start else []
+                    start = end + 1
+
+    def _span(self, tangle: list[Candidate]) -> list[Candidate]:
+        """With all that runs in between, and the norm that follows."""
+        positions = [self._position[each] for each in tangle]
+        first, end = min(positions), max(positions) + 1
+        return self._line[first:end] + [each for each in self._line[end : end + 2] if each.is_norm]
+
+
+def _zipped(
+    theirs: list[Candidate], ours: list[Candidate], needs_checking: bool
+) -> Proposal | None:
+    if not theirs or not ours:
+        return None
+    return Proposal(dict(zip(ours, theirs, strict=True)), needs_checking)
+
+
+def _by_numbers(side: list[Candidate]) -> list[Candidate]:
+    """In order, if they are one family. Otherwise empty."""
+    is_family = len({each.name.family for each in side}) == 1
+    are_distinct = len({each.name.numbers for each in side}) == len(side)
+    if not is_family or not are_distinct or any(each.is_made_up for each in side):
+        return []
+    return sorted(side, key=lambda each: each.name.numbers)
+
+
+def _by_place(side: list[Candidate]) -> list[Candidate]:
+    """In the order in which they run, if that is known. Otherwise empty."""
+    in_order = sorted(side, key=_sortable)
+    return in_order if all(_are_ordered(a, b) for a, b in pairwise(in_order)) else []
+
+
+def _sortable(candidate: Candidate) -> tuple[Any, ...]:
+    return tuple((isinstance(step, str), step) for step in candidate.place or ())
+
+
+def _are_ordered(a: Candidate, b: Candidate) -> bool:
+    steps = zip(a.place or (), b.place or (), strict=False)
+    parting: Place = next((pair for pair in steps if pair[0] != pair[1]), ("", ""))
+    return all(isinstance(step, int) for step in parting)
+
+
+def _root(candidate: Candidate) -> Place:
+    return tuple(takewhile(lambda step: isinstance(step, str), candidate.place or ()))
+
+
+def _is_placed(theirs: Candidate) -> bool:
+    return any(isinstance(step, int) for step in theirs.place or ())
+
+
+def _chain(theirs: Candidate) -> Hashable:
+    """Equal for the source's layers whose order is known."""
+    if _is_placed(theirs):
+        return tuple(step for step in theirs.place or () if isinstance(step, str))
+    return theirs.name.family
+
+
+def _rank(theirs: Candidate) -> tuple[Any, ...]:
+    return _sortable(theirs) if _is_placed(theirs) else theirs.name.numbers
+
+
+def _differing(family: list[Candidate]) -> list[int]:
+    """The components of their names that tell them apart."""
+    columns = zip(*(each.name.numbers for each in family), strict=True)
+    return [index for index, column in enumerate(columns) if len(set(column)) > 1]
+
+
+def _changing(family: list[Candidate]) -> list[Step]:
+    return [family[-1].name.steps[index] for index in _differing(family)]
+
+
+def _varying(family: list[Candidate]) -> list[list[Number]]:
+    indices = _differing(family)
+    return [[n for index in indices for n in each.name.steps[index].numbers] for each in family]
+
+
+def _is_counted(family: list[Candidate]) -> bool:
+    """A framework counts the layers as a graph is built, which is the order in which they run."""
+    return any(is_counter(family[-1].name.components[index]) for index in _differing(family))
+
+
+def _are_crossed(theirs: list[Candidate], ours: list[Candidate]) -> bool:
+    """Whether two numbers may have changed places, as from `block_i/conv_j` to `convs_j.i`."""
+    rows = [_varying(family) for family in (theirs, ours)]
+    words = [list(dict.fromkeys(number.after for number in each[-1])) for each in rows]
+    shared = [[word for word in mine if word in words[1 - side]] for side, mine in enumerate(words)]
+    if shared[0] != shared[1]:
+        return True
+    if min(len(each[-1]) for each in rows) < 2:
+        return False
+    is_swapped = any(a[0] == b[-1] for a, b in (words, words[::-1]) if len(a) > 1 and len(b) > 1)
+    outer = [[a[:1] == b[:1] for a, b in pairwise(each)] for each in rows]
+    return is_swapped or (len(rows[0][-1]) == len(rows[1][-1]) and outer[0] != outer[1])
