@@ -1,16 +1,15 @@
 """Lazy steps from one set of tensors to another. Slots and averages follow their weight."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from weightpack._core.contents import Contents
 from weightpack._edits import cast, cleaning, renaming, selection
 from weightpack._edits.renaming import Rename
-from weightpack._edits.rules import read_rules
-from weightpack._storage import PathLike
+from weightpack._edits.rules import Rules, read_rules, with_layout
+from weightpack._edits.shaping import Origins
 
 Patterns = str | Iterable[str] | None
-Rules = PathLike | Sequence[Mapping[str, Any]] | None
 
 
 class Edits(TypedDict, total=False):
@@ -20,7 +19,7 @@ class Edits(TypedDict, total=False):
     use_ema: bool
     clean_names: bool
     rename: Rename | None
-    rules: Rules
+    rules: Rules | None
     dtype: Any
 
 
@@ -30,8 +29,12 @@ class Edited(NamedTuple):
     """The name that a tensor's values had in the source, where that differs."""
 
     def moved(self, contents: Contents, moves: Mapping[str, str]) -> "Edited":
-        kept = {name: origin for name, origin in self.origins.items() if name not in moves}
-        return Edited(contents, kept | {new: self.origins.get(o, o) for o, new in moves.items()})
+        return self.remade(contents, {new: (old,) for old, new in moves.items()})
+
+    def remade(self, contents: Contents, origins: Origins) -> "Edited":
+        traced = {new: self.origins.get(olds[0], olds[0]) for new, olds in origins.items()}
+        kept = {name: old for name, old in self.origins.items() if name in contents.tensors}
+        return Edited(contents, kept | traced)
 
     def renamed(self, moves: Mapping[str, str]) -> "Edited":
         return self.moved(renaming.move(self.contents, moves), moves)
@@ -46,7 +49,7 @@ def apply(
     use_ema: bool = False,
     clean_names: bool = False,
     rename: Rename | None = None,
-    rules: Rules = None,
+    rules: Rules | None = None,
     dtype: Any = None,
 ) -> Edited:
     state = Edited(contents, {})
@@ -60,8 +63,11 @@ def apply(
         state = state.moved(renaming.move(state.contents, moves, keep_addresses=True), moves)
     if rename:
         state = state.renamed(renaming.plan(state.contents, rename))
-    for rule in read_rules(rules) if rules is not None else ():
-        state = state.moved(*rule.apply(state.contents))
+    steps, layout = read_rules(rules) if rules is not None else ([], None)
+    for rule in steps:
+        state = state.remade(*rule.apply(state.contents))
+    if layout is not None:
+        state = state._replace(contents=with_layout(state.contents, layout))
     if dtype is not None:
         state = state._replace(contents=cast.cast_weights(state.contents, dtype))
     return state

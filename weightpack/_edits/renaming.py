@@ -58,7 +58,7 @@ def with_followers(contents: Contents, wanted: dict[str, str]) -> dict[str, str]
         if note.variable is not None and wanted.get(note.variable, note.variable) != note.variable:
             old, new = strip_suffix(note.variable), strip_suffix(wanted[note.variable])
             if wanted[name] == name or old not in new:
-                wanted[name] = _substituted(wanted[name], old, new)
+                wanted[name] = substituted(wanted[name], old, new)
     return {old: new for old, new in wanted.items() if new != old}
 
 
@@ -97,7 +97,7 @@ def move(contents: Contents, moves: Mapping[str, str], keep_addresses: bool = Fa
     )
 
 
-def _substituted(name: str, old: str, new: str) -> str:
+def substituted(name: str, old: str, new: str) -> str:
     """A slot's name has its weight's in it: `W/Adam`, `scope/W/Adam`, `Adam/m/W` or `m_W`."""
     for at in (0, name.rfind(f"/{old}/") + 1, len(name.removesuffix(":0")) - len(old)):
         end = at + len(old)

@@ -1,78 +1,92 @@
-"""Rule files: renames, transposes and drops by regular expression, one after another."""
+"""Rule files: edits of the tensors that match a regular expression, one after another."""
 
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from weightpack._core import plain_json, schemas
-from weightpack._core.contents import Contents, Note
+from weightpack._core.contents import Contents, Layout
 from weightpack._core.errors import UsageError, some
-from weightpack._core.tensor import Transposed
 from weightpack._edits import renaming, selection
+from weightpack._edits.shaping import Origins, Shaper
 from weightpack._storage import PathLike, locate
+
+Rules = PathLike | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+
+_FORM = (
+    'A rule has "match", and then "drop", "rename", "transpose", "reshape", "split" with "axis", '
+    'or "concat" with "axis" and "rename". Only "rename" can go with "transpose" or "reshape".'
+)
 
 
 class Rule:
     def __init__(self, fields: Mapping[str, Any], where: str) -> None:
         self._fields, self._where = fields, f"{where} ({fields['match']!r})"
+        self._pieces: Sequence[str] = fields.get("split") or fields.get("concat") or ()
         try:
             self._pattern = re.compile(fields["match"])
-            self._pattern.sub(fields.get("rename", ""), "")
+            for replacement in (fields.get("rename", ""), *self._pieces):
+                self._pattern.sub(replacement, "")
         except (re.error, IndexError, OverflowError, RecursionError) as error:
             raise UsageError(f"{self._where} is not a valid regular expression: {error}.") from None
+        if len(sizes := fields.get("sizes", self._pieces)) != len(self._pieces):
+            raise UsageError(f"{self._where} has {len(self._pieces)} names and {len(sizes)} sizes.")
 
-    def apply(self, contents: Contents) -> tuple[Contents, dict[str, str]]:
-        """Also returns the new name of each tensor whose name changed."""
+    def apply(self, contents: Contents) -> tuple[Contents, Origins]:
+        fields = self._fields
         matched = {name for name in contents.tensors if self._pattern.search(name)}
         if not matched:
             raise UsageError(
                 f"{self._where} matches no tensor of {contents.origin}. After the rules before "
                 f"it, the names are {some(contents.tensors)}."
             )
-        if self._fields.get("drop"):
+        if fields.get("drop"):
             dropped = selection.with_followers(contents, matched)
             return selection.only(contents, contents.tensors.keys() - dropped), {}
-        if "transpose" in self._fields:
-            contents = self._transpose(contents, selection.with_followers(contents, matched))
-        if "rename" not in self._fields:
+        if self._pieces:
+            return self._split_or_concat(Shaper(contents, self._where), matched)
+        if "transpose" in fields:
+            contents = Shaper(contents, self._where).transpose(matched, fields["transpose"])
+        if "reshape" in fields:
+            contents = Shaper(contents, self._where).reshape(matched, fields["reshape"])
+        if "rename" not in fields:
             return contents, {}
-        moves = renaming.plan(
-            contents, lambda name: self._pattern.sub(self._fields["rename"], name)
-        )
-        return renaming.move(contents, moves), moves
+        moves = renaming.plan(contents, lambda name: self._replaced(name, fields["rename"]))
+        return renaming.move(contents, moves), {new: (old,) for old, new in moves.items()}
 
-    def _transpose(self, contents: Contents, names: set[str]) -> Contents:
-        tensors, given = dict(contents.tensors), self._fields["transpose"]
-        if unpaired := [n for n in contents.named("slot") if contents.note(n).variable is None]:
-            raise UsageError(
-                f"{self._where}: {contents.origin} does not say which weights {some(unpaired)} "
-                "belong to, so they can't be transposed with them. Add --no-optimizer."
-            )
-        for name in sorted(names):
-            if contents.note(name).variable is not None and not tensors[name].shape:
-                continue  # a number that an optimizer keeps for the weight, such as its step
-            natural = list(range(len(tensors[name].shape)))
-            axes = natural[::-1] if given is True else [int(axis) for axis in given]
-            if sorted(axes) != natural:
+    def _split_or_concat(self, shaper: Shaper, matched: set[str]) -> tuple[Contents, Origins]:
+        fields = self._fields
+        pieces = {
+            name: tuple(self._replaced(name, piece) for piece in self._pieces)
+            for name in shaper.leaders(matched)
+        }
+        if "split" in fields:
+            return shaper.split(pieces, fields["axis"], fields.get("sizes"))
+        wholes = {row: self._replaced(name, fields["rename"]) for name, row in pieces.items()}
+        uses = Counter(name for row in wholes for name in row)
+        for name, row in pieces.items():
+            if uses[name] != 1 or wholes[row] != self._replaced(name, fields["rename"]):
                 raise UsageError(
-                    f"{self._where}: the axes {axes} don't fit tensor {name!r}, whose shape is "
-                    f"{tensors[name].shape}. Make the rule match only tensors of that rank."
+                    f"{self._where} matches {name!r}, and joins {some(row)} for it. Each tensor "
+                    "that it matches has to be one piece of one new tensor."
                 )
-            tensors[name] = Transposed(tensors[name], axes)
-        notes = {name: _as_given(note) for name, note in contents.notes.items()}
-        return replace(contents, tensors=tensors, notes=notes, layout="given")
+        return shaper.concat(wholes, fields["axis"])
+
+    def _replaced(self, name: str, replacement: str) -> str:
+        return renaming.called(lambda old: self._pattern.sub(replacement, old), name)
 
 
-def _as_given(note: Note) -> Note:
-    """The user has taken over the conversion, so nothing may prompt a restore to convert again."""
-    note = note._replace(layout=None)
-    return note._replace(kind=None, settings=None) if note.role == "weight" else note
+def with_layout(contents: Contents, layout: Layout) -> Contents:
+    """The rules' own word for whose layout they leave the weights in."""
+    notes = {name: note._replace(layout=None) for name, note in contents.notes.items()}
+    return replace(contents, notes=notes, layout=layout)
 
 
-def read_rules(rules: PathLike | Sequence[Mapping[str, Any]]) -> list[Rule]:
+def read_rules(rules: Rules) -> tuple[list[Rule], Layout | None]:
     where = "The rules"
     if isinstance(rules, str | os.PathLike):
         location = locate(rules)
@@ -88,7 +102,6 @@ def read_rules(rules: PathLike | Sequence[Mapping[str, Any]]) -> list[Rule]:
     if isinstance(document, list):
         document = {"rules": document}
     if problem := schemas.first_problem(document, "rules"):
-        raise UsageError(
-            f'{where}: {problem}. A rule has "match", and then "rename", "transpose" or "drop".'
-        )
-    return [Rule(fields, f"{where}: rule {n}") for n, fields in enumerate(document["rules"], 1)]
+        raise UsageError(f"{where}: {problem}. {_FORM}")
+    read = [Rule(fields, f"{where}: rule {n}") for n, fields in enumerate(document["rules"], 1)]
+    return read, document.get("layout")
