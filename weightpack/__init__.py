@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from weightpack._runs.interrupts import deferred_interrupt
     from weightpack._runs.manager import CheckpointManager
     from weightpack._runs.steps import Checkpoint
+    from weightpack._traces.comparison import TraceDiff, diff_traces
 
 __version__ = "1.0.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Report",
     "RestoreError",
     "TensorInfo",
+    "TraceDiff",
     "Verification",
     "WeightpackError",
     "WeightpackWarning",
@@ -33,6 +35,7 @@ __all__ = [
     "convert",
     "deferred_interrupt",
     "diff",
+    "diff_traces",
     "edit",
     "load",
     "names",
@@ -46,7 +49,9 @@ _ON_DEMAND = {
     "CheckpointManager": "_runs.manager",
     "Report": "_restore.report",
     "RestoreError": "_restore.report",
+    "TraceDiff": "_traces.comparison",
     "deferred_interrupt": "_runs.interrupts",
+    "diff_traces": "_traces.comparison",
 }
 
 if not TYPE_CHECKING:

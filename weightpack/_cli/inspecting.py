@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from weightpack import _api
+from weightpack._archive import Archive
 from weightpack._cli import options, output
 from weightpack._compare.difference import Change
 from weightpack._compare.statistics import Statistics, measure
@@ -17,6 +18,7 @@ from weightpack._core.errors import UsageError
 from weightpack._runs.steps import steps_of
 from weightpack._sources import opened
 from weightpack._storage import StorageOptions
+from weightpack._traces import comparison, trace
 
 _MOST_STEPS = 30
 
@@ -124,21 +126,28 @@ def verify(sources: tuple[str, ...], storage_options: StorageOptions) -> int:
 @click.command()
 @click.argument("a")
 @click.argument("b")
-@click.option("--rtol", type=float, default=0.0, help="Tolerance, as a share of the value in A.")
+@click.option("--rtol", type=float, help="Tolerance, as a share of the value in A.")
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance, added to that.")
 @options.as_json
 @options.storage
-def diff(a: str, b: str, as_json: bool, **settings: Any) -> int:
+def diff(
+    a: str, b: str, rtol: float | None, atol: float, as_json: bool, storage_options: StorageOptions
+) -> int:
     """Compare two sources, of any formats, tensor by tensor.
 
+    Two traces are compared layer by layer, to find where a port goes wrong.
     The exit status is 1 if they differ.
 
     \b
     Example:
       weightpack diff run/ model.npz --atol 1e-6
     """
-    with output.progress_bar("Comparing"):
-        result = _api.diff(a, b, **settings)
+    with opened(a, storage_options) as first, opened(b, storage_options) as second:
+        if trace.INDEX in first.tensors and trace.INDEX in second.tensors:
+            rtol = comparison.RTOL if rtol is None else rtol
+            return _show_traces(comparison.compare(first, second, {}, rtol, atol), as_json)
+        with output.progress_bar("Comparing"):
+            result = _api.diff(Archive(first), Archive(second), rtol=rtol or 0.0, atol=atol)
     if as_json:
         output.as_json(plain_json.pack({"equal": result.equal, **asdict(result)}))
         return 0 if result.equal else 1
@@ -149,6 +158,16 @@ def diff(a: str, b: str, as_json: bool, **settings: Any) -> int:
     output.table(rows)
     counts = f"{len(result.added):,} added, {len(result.removed):,} removed"
     output.say("equal" if result.equal else f"{counts}, {len(result.changed):,} changed")
+    return 0 if result.equal else 1
+
+
+def _show_traces(result: comparison.TraceDiff, as_json: bool) -> int:
+    if as_json:
+        layers = [row._asdict() for row in result.layers]
+        output.as_json(plain_json.pack(asdict(result) | {"layers": layers}))
+    else:
+        for line in str(result).split("\n"):
+            output.say(line)
     return 0 if result.equal else 1
 
 

@@ -34,13 +34,17 @@ def descent(
     return steps[: max(depths, default=None)], [objects[nodes[depth]] for depth in depths]
 
 
-def run(model: Any, example: Any, watcher: Watcher) -> None:
-    """Eagerly, and in inference mode. The watcher hears of the model itself too."""
+def check_runnable(model: Any) -> None:
     if not is_module(model) or not callable(model):
         raise UsageError(
             f"Only a Keras model or a callable tf.Module can be run on an example, found "
             f"{type(model).__name__}. Pass the model itself."
         )
+
+
+def run(model: Any, example: Any, watcher: Watcher) -> None:
+    """Eagerly, and in inference mode. The watcher hears of the model itself too."""
+    check_runnable(model)
     walk = Walk({})
     walk.node(model)
     layers = {id(each): each for each in walk.objects.values() if is_module(each)}

@@ -12,12 +12,13 @@ from weightpack._restore.report import Report
 from weightpack._sources import Source
 from weightpack._storage import StorageOptions
 from weightpack._tracked.describing import describe
+from weightpack._tracked.tracing import traced
 
 import_extra("keras", "keras")
 
 from weightpack.keras._callback import Callback  # noqa: E402
 
-__all__ = ["Callback", "capture", "restore"]
+__all__ = ["Callback", "capture", "restore", "trace"]
 
 
 def capture(model: Any, optimizer: Any = None, *, extra: Extra | None = None) -> Archive:
@@ -49,3 +50,13 @@ def restore(
     """
     options = Options.among(locals())
     return pipeline.restore(source, describe(model, optimizer), options)
+
+
+def trace(model: Any, example: Any) -> Archive:
+    """What each layer with weights takes and gives on an example, for `weightpack.diff_traces`.
+
+    The model runs once, in inference mode, and is left as it was.
+
+    example: an array, a list or dict of inputs, a tuple of arguments, or a dict of keywords.
+    """
+    return Archive(traced(model, example))

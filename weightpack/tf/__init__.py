@@ -13,10 +13,11 @@ from weightpack._restore.target import Target
 from weightpack._sources import Source
 from weightpack._storage import StorageOptions
 from weightpack._tracked.describing import describe
+from weightpack._tracked.tracing import traced
 
 _tf1 = import_extra("tensorflow", "tf").compat.v1
 
-__all__ = ["capture", "restore"]
+__all__ = ["capture", "restore", "trace"]
 
 
 def capture(
@@ -61,6 +62,16 @@ def restore(
     """
     options = Options.among(locals())
     return pipeline.restore(source, _describe(target, optimizer, session), options)
+
+
+def trace(model: Any, example: Any) -> Archive:
+    """What each layer with weights takes and gives on an example, for `weightpack.diff_traces`.
+
+    The model runs once, in inference mode, and is left as it was.
+
+    example: an array, a list or dict of inputs, a tuple of arguments, or a dict of keywords.
+    """
+    return Archive(traced(model, example))
 
 
 def _describe(target: Any, optimizer: Any, session: Any) -> Target:

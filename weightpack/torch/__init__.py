@@ -15,8 +15,9 @@ from weightpack._storage import StorageOptions
 import_extra("torch", "torch")
 
 from weightpack.torch._target import describe  # noqa: E402
+from weightpack.torch._tracing import traced  # noqa: E402
 
-__all__ = ["capture", "restore"]
+__all__ = ["capture", "restore", "trace"]
 
 
 def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -> Archive:
@@ -56,3 +57,13 @@ def restore(
     """
     options = Options.among(locals())
     return pipeline.restore(source, describe(module, optimizer), options)
+
+
+def trace(module: Any, example: Any) -> Archive:
+    """What each layer with weights takes and gives on an example, for `weightpack.diff_traces`.
+
+    The module runs once, in inference mode, and is left as it was.
+
+    example: a tensor or an array, a tuple of arguments, or a dict of keywords.
+    """
+    return Archive(traced(module, example))

@@ -41,8 +41,12 @@ def lineage(root: Any, name: str) -> list[Any]:
     return modules
 
 
+def has_lazy_layers(root: Any) -> bool:
+    return any(map(is_lazy, chain(root.parameters(), root.buffers())))
+
+
 def run_order(root: Any, names: Iterable[str], example: Any) -> dict[str, int]:
-    if any(map(is_lazy, chain(root.parameters(), root.buffers()))):
+    if has_lazy_layers(root):
         root = deepcopy(root)  # running would give it shapes and values
     run(root, example, order := Order())
     return order.of_weights({name: lineage(root, name) for name in names})
@@ -78,14 +82,14 @@ def _preserve(module: Any, undo: ExitStack) -> None:
     # An embedding with a `max_norm` rescales the rows that it looks up.
     rescaled = [module.weight] if getattr(module, "max_norm", None) else []
     for tensor in (*module.buffers(recurse=False), *rescaled):
-        undo.callback(_put_back, tensor, tensor.clone() if not is_lazy(tensor) else None)
+        undo.callback(_put_back, tensor, tensor.clone())
 
 
 def _put_back(tensor: Any, value: Any) -> None:
     # Through `data`, or a backward pass that is still to come would take it for changed.
-    if value is not None and tensor.shape != value.shape:
+    if tensor.shape != value.shape:
         tensor.data = value
-    elif value is not None and not tensor.is_sparse and not torch.equal(tensor, value):
+    elif not tensor.is_sparse and not torch.equal(tensor, value):
         tensor.data.copy_(value)
 
 

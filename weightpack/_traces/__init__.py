@@ -1,0 +1,1 @@
+"""Records what a model's layers take and give, and finds where two such records part."""
