@@ -16,7 +16,9 @@ def _kernel(parts: Parts, settings: Settings) -> Value:
 def _from_tf(parts: Parts, settings: Settings) -> dict[str, Value]:
     kernel = _kernel(parts, settings)
     if kernel and 1 < settings["groups"] == settings["inputs"] and not kernel.problem:
-        kernel = kernel.reshaped((*kernel.shape[:-2], 1, -1))  # depthwise has (in, multiplier)
+        channels = int(settings["inputs"])  # depthwise has (in, multiplier), and grouped (1, out)
+        kernel = kernel.expecting(kernel.shape[-2] in (1, channels), f"{channels} input channels")
+        kernel = kernel.reshaped((*kernel.shape[:-2], 1, -1))
     return {"kernel": kernel}
 
 

@@ -131,7 +131,7 @@ def _name_causes(plan: Plan, places: Places) -> None:
             "which is which. Pair them with rename=."
         )
     layout = source.contents.layout
-    is_foreign = layout != target.contents.layout
+    is_foreign = layout != target.contents.layout and plan.options.match != "infer"
     if spare and plan.report.missing and is_foreign and layout in FRAMEWORKS:
         plan.hints.append(
             f"It has {FRAMEWORKS[layout]}'s layout, which is converted for each layer "

@@ -135,6 +135,7 @@ class Plan:
             self._objections.append(f"{cause}. {way_out}")
         else:
             self.warnings.append(f"{cause}. {lenient_outcome}")
+            self.hints.append(f"{cause}. {way_out}")
 
     def drop(self, tensor: str, beside: str) -> None:
         stored = self.source.stored_name(tensor)
@@ -153,11 +154,11 @@ class Plan:
         for name in report.missing[:_MOST_HINTED]:
             if name in weights and (likely := self._likely(name)):
                 report._details["missing", name] += f"; likely match: {some(likely)}"
+        if self._objections:
+            raise self._refusal("\n".join(self._objections))
         if not any(name in self.values for name in weights or live.tensors):
             found = "fits" if report.mismatched else "matches"
             raise self._refusal(f"Nothing in it {found}. Pass rename=, or check the source.")
-        if self._objections:
-            raise self._refusal("\n".join(self._objections))
         if self.strict and (report.missing or report.mismatched):
             raise self._refusal(self._ways_out())
         tensors = self.source.contents.tensors

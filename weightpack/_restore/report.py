@@ -6,7 +6,7 @@ from weightpack._core.errors import WeightpackError, printable
 
 Row = tuple[str, str, str]
 
-_MOST_ROWS = 20
+_MOST_ROWS, _WIDEST_NAME = 20, 60
 
 
 @dataclass(repr=False)
@@ -64,7 +64,7 @@ class Report:
 
     def __str__(self) -> str:
         rows = [tuple(map(printable, row)) for row in self._rows()]
-        width = max((len(name) for _, name, _ in rows), default=0)
+        width = min(max((len(name) for _, name, _ in rows), default=0), _WIDEST_NAME)
         lines = (f"  {status:<10}  {name:<{width}}  {detail}" for status, name, detail in rows)
         return "\n".join([self._summary(), *map(str.rstrip, lines)])
 

@@ -68,7 +68,10 @@ class _Inference:
             for match, pairs in set_aside
             if in_doubt.isdisjoint(pairs) and all(self._are_free(*pair) for pair in pairs.items())
         ]
-        return kept + self._inferred
+        rank = {name: index for index, name in enumerate(self._plan.target.contents.tensors)}
+        return kept + sorted(
+            self._inferred, key=lambda m: min(map(rank.__getitem__, m.layer.parts.values()))
+        )
 
     def _links(self, match: LayerMatch) -> Pairs:
         """The candidates that a match joins."""

@@ -59,7 +59,14 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 def by_words(pool: Pool) -> list[Pool]:
     """Groups whose names have the same telling words, or clearly the most alike."""
     dividing = _dividing(pool.theirs) & _dividing(pool.ours)
-    return _by_words(pool, telling(dividing), True) or _by_words(pool, dividing, False)
+    if parts := _by_telling_words(pool, telling(dividing)):
+        return parts
+
+    def key(each: Candidate) -> Hashable:
+        return each.words & dividing
+
+    # Words such as `fc` and `dense` count only if they agree throughout.
+    return by_keys(pool, key, key) if all(map(key, pool.ours)) else []
 
 
 def _dividing(side: list[Candidate]) -> frozenset[str]:
@@ -69,14 +76,19 @@ def _dividing(side: list[Candidate]) -> frozenset[str]:
     return frozenset(w for w, count in counts.items() if count < len(side) or is_one_family)
 
 
-def _by_words(pool: Pool, useful: frozenset[str], may_differ: bool) -> list[Pool]:
+def _by_telling_words(pool: Pool, useful: frozenset[str]) -> list[Pool]:
     theirs, ours = (grouped(side, lambda each: each.words & useful) for side in pool)
     matches = [(words, words) for words in theirs if words and words in ours]
-    if not matches and may_differ:
+    if not matches:
         back = {words: _most_alike(words, theirs) for words in ours}
         best = ((words, _most_alike(words, ours)) for words in theirs)
         matches = [(a, b) for a, b in best if b is not None and back[b] == a]
-    found = [Pool(theirs[a], ours[b]) for a, b in matches if len(theirs[a]) == len(ours[b])]
+    return _cut(pool, [Pool(theirs[a], ours[b]) for a, b in matches])
+
+
+def _cut(pool: Pool, parts: list[Pool]) -> list[Pool]:
+    """Those of the parts that have as many on each side, and the rest."""
+    found = [part for part in parts if len(part.theirs) == len(part.ours)]
     taken = {each for part in found for side in part for each in side}
     rest = Pool(*([each for each in side if each not in taken] for side in pool))
     parts = [*found, rest] if any(rest) else found
@@ -107,22 +119,37 @@ class Neighbours:
         self._before = before
         self._theirs = _Relatives((theirs, ours) for ours, theirs in pairs.items())
         self._ours = _Relatives((ours, ours) for ours in pairs)
-        links = {(theirs.name.family, ours.name.family) for ours, theirs in pairs.items()}
-        counts = [Counter(link[side] for link in links) for side in (0, 1)]
-        self._families = {a: b for a, b in links if counts[0][a] == counts[1][b] == 1}
-        self._linked = set(self._families.values())
+        self._links = [_linked(pairs, key) for key in (_family, _family_and_last_number)]
 
     def divide(self, pool: Pool) -> list[Pool]:
-        keys: list[tuple[Key, Key]] = [
-            (self._theirs.of, self._ours.of),
-            (lambda each: self._families.get(each.name.family), self._linked_family),
-        ]
+        keys: list[tuple[Key, Key]] = [(self._theirs.of, self._ours.of), *self._links]
         if pool.ours[0].is_norm:  # it follows the layer before it
             keys.insert(0, (self._theirs.of, lambda each: frozenset([self._before.get(each)])))
-        return next(filter(None, (by_keys(pool, *each) for each in keys)), [])
+        divisions = (by_keys(pool, *each) for each in keys)
+        return next(filter(None, divisions), None) or self._by_scopes(pool)
 
-    def _linked_family(self, ours: Candidate) -> Hashable:
-        return ours.name.family if ours.name.family in self._linked else None
+    def _by_scopes(self, pool: Pool) -> list[Pool]:
+        theirs = grouped(pool.theirs, self._theirs.in_scope)
+        ours = grouped(pool.ours, self._ours.in_scope)
+        return _cut(pool, [Pool(theirs[key], ours[key]) for key in theirs if key and key in ours])
+
+
+def _linked(pairs: Pairs, kind_of: Key) -> tuple[Key, Key]:
+    """Where the known layers of one kind all went to one other kind, the rest will too."""
+    links = {(kind_of(theirs), kind_of(ours)) for ours, theirs in pairs.items()}
+    counts = [Counter(link[side] for link in links) for side in (0, 1)]
+    forward = {a: b for a, b in links if counts[0][a] == counts[1][b] == 1}
+    linked = {b: b for b in forward.values()}
+    return (lambda theirs: forward.get(kind_of(theirs))), (lambda ours: linked.get(kind_of(ours)))
+
+
+def _family(candidate: Candidate) -> Hashable:
+    return candidate.name.family
+
+
+def _family_and_last_number(candidate: Candidate) -> Hashable:
+    """The last number is often a layer's place in its block."""
+    return candidate.name.family, sum(candidate.name.numbers, ())[-1:]
 
 
 class _Relatives:
@@ -139,7 +166,12 @@ class _Relatives:
 
     def of(self, candidate: Candidate) -> Hashable:
         siblings = _sibling_keys(candidate.name) if candidate.is_norm else []
-        keys = (*siblings, *_scopes(candidate.name))
+        return self._first(siblings) or self.in_scope(candidate)
+
+    def in_scope(self, candidate: Candidate) -> Hashable:
+        return self._first(_scopes(candidate.name))
+
+    def _first(self, keys: list[Hashable]) -> Hashable:
         return next((self._found[key] for key in keys if key in self._found), None)
 
 
