@@ -103,6 +103,19 @@ def test_a_right_port(model, original):
     assert wp.diff(original, wp.keras.trace(model, IMAGES)).equal
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_another_precision(model, original, dtype):
+    assert_agree(original, wp.torch.trace(ported(model).to(dtype), PLANES))
+
+
+def test_the_report_says_which_model_is_the_port(model, original):
+    module = nn.Sequential(*ported(model))
+    names = {"conv1": "0", "norm": "1", "conv2": "4", "fc1": "7", "fc2": "10", "fc3": "12"}
+    report = wp.torch.restore(wp.keras.capture(model), module, rename=names)
+    trace = wp.torch.trace(module, PLANES)
+    assert_part(original, trace, "7", "fc1", "transforms={'7.weight'", report=report)
+
+
 def test_keras_2():
     model = keras_net(pytest.importorskip("tf_keras"))
     original = wp.tf.trace(model, IMAGES)
@@ -148,6 +161,14 @@ def test_the_printed_transform_mends_a_flatten(model, original):
     assert_agree(trace, wp.keras.trace(back, IMAGES))
 
 
+def test_padding_on_the_wrong_side():
+    def padded(*sides):
+        torch.manual_seed(0)
+        return wp.torch.trace(nn.Sequential(nn.ZeroPad2d(sides), nn.Conv2d(3, 2, 3)), PLANES)
+
+    assert_part(padded(0, 1, 0, 1), padded(1, 0, 1, 0), "1", "1", "padding on other sides")
+
+
 def test_nan_and_other_examples(model, original):
     module = ported(model)
     assert_part(original, wp.torch.trace(module, PLANES + 1), None, None, "different examples")
@@ -185,6 +206,8 @@ def test_a_deep_model_with_shortcuts():
     assert_agree(original, wp.torch.trace(module, PLANES))
     module[18].norm.eps = 1e-5
     assert_part(original, wp.torch.trace(module, PLANES), "18.norm", "18.norm", "epsilon")
+    module[3].norm, module[5].norm = module[5].norm, module[3].norm
+    assert_part(original, wp.torch.trace(module, PLANES), "3.norm", "3.norm", "swapped")
 
 
 class Sequence(nn.Module):

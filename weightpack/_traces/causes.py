@@ -123,11 +123,11 @@ class Diagnosis:
 
     def _in_layer(self, a: Step, b: Step) -> str:
         start = "It takes the same input and gives another output, so the cause is the layer itself"
-        (x, *_), (y, *_) = self._a.values(a.outputs) or [None], self._b.values(b.outputs) or [None]
         if differ_in_epsilon(a, b):
             return f"{start}: its epsilon is {b.epsilon:g}, and that of {a.path!r} {a.epsilon:g}."
-        if x and y and x.size != y.size:
-            return f"{start}: it gives {y.shape} for {x.shape}. Check its padding and strides."
+        for x, y in product(self._a.values(a.outputs[:1]), self._b.values(b.outputs[:1])):
+            if x.size != y.size:
+                return f"{start}: it gives {y.shape} for {x.shape}. Check its padding and strides."
         if not have_same_weights(a, b):
             return f"{start}: its weights are not those of {a.path!r}."
         if b.build == "plain" and any(len(shape) > 2 for shape in b.weights.values()):
@@ -146,6 +146,8 @@ class Diagnosis:
                 sizes, port, sides = (y, x), partner, (self._b, self._a)
             if self._ruler.sorted_error(x, y) > pair.limit:
                 continue
+            if self._ruler.error_within_borders(x, y) <= pair.limit:
+                return "It takes the same values, but with their padding on other sides."
             if split := self._ruler.flattening(*sizes, pair.limit):
                 return (
                     f"{start}: one model flattens with the channels first, and the other with "

@@ -39,7 +39,7 @@ class TraceDiff:
     def __str__(self) -> str:
         faults = [index for index, row in enumerate(self.layers) if row.differs]
         shown = self.layers[: faults[0] + 1 + _ROWS_AFTER_FAULT] if faults else self.layers
-        rows = [("a", "b", "input error", "output error", "")]
+        rows: list[tuple[str, ...]] = [("a", "b", "input error", "output error", "")]
         rows += [
             (
                 *(printable(name or "-") for name in (row.a, row.b)),

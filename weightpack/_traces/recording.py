@@ -1,6 +1,7 @@
 """Makes a trace from what a framework's layers are heard to take and give."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -15,6 +16,7 @@ from weightpack._core.errors import UnsupportedError
 from weightpack._core.tensor import Tensor
 from weightpack._traces.trace import INDEX, Step, Trace
 
+_BIAS = re.compile(r"(bias|beta)[^./]*$")
 _RESOLUTIONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
@@ -96,7 +98,7 @@ class Recorder:
             return None
         shapes = {name: list(self._model.tensors[name].shape) for name in names}
         # Frameworks differ in how many biases a layer has, and in their shapes.
-        unbiased = [name for name in names if "bias" not in name.replace(".", "/").split("/")[-1]]
+        unbiased = [name for name in names if not _BIAS.search(name)]
         matrices = (shapes[name] for name in unbiased if sum(n > 1 for n in shapes[name]) > 1)
         step = Step(
             facts.name,
@@ -144,4 +146,4 @@ class Recorder:
                 self._trace.resolution = max(self._trace.resolution, resolution)
                 if tensor.dtype is not STRING:
                     is_narrow = resolution or tensor.dtype.from_ml_dtypes
-                    yield np.array(tensor.array, np.float32 if is_narrow else None, order="C")
+                    yield np.array(tensor.read(), np.float32 if is_narrow else None, order="C")

@@ -53,8 +53,9 @@ class Ruler:
 
     def unpadded_error(self, x: Value, y: Value) -> float:
         """One model may pad before a layer, and the other inside it."""
-        if x.size == y.size:
-            return self.error(x, y)
+        return self.error(x, y) if x.size == y.size else self.error_within_borders(x, y)
+
+    def error_within_borders(self, x: Value, y: Value) -> float:
         return self._in_best_layout(_unpadded(x.array), _unpadded(y.array))
 
     def sorted_error(self, x: Value, y: Value) -> float:

@@ -92,7 +92,7 @@ def _as_tensors(value: Any, model: Any) -> Any:
         return type(value)(_as_tensors(each, model) for each in value)
     if not hasattr(value, "__array__") or inherits(value, "RaggedTensor", package="tensorflow"):
         return value
-    array = np.array(as_tensor(value, "The example").array)
+    array = np.array(as_tensor(value, "The example").read())
     if array.dtype == np.float64 and getattr(model, "dtype", None) != "float64":
         array = array.astype(np.float32)
     if not inherits(model, "Operation"):
