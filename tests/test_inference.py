@@ -128,6 +128,11 @@ def test_names_that_count_from_another_start_do_not_shift_the_layers(tmp_path):
     ported(lambda: linears(" ".join(scopes)), scopes, tmp_path)
 
 
+def test_numbers_count_wherever_they_stand_in_a_name(tmp_path):
+    scopes = {"a2": "conv1_block2d", "a1": "conv1_block2c", "a3": "conv2_block1a"}
+    ported(lambda: linears("a3 a1 a2", "a1 a2 a3"), scopes, tmp_path)
+
+
 def test_each_answer_of_a_refusal_settles_it(tmp_path):
     def build():
         return Chain({"blocks": nn.Sequential(*(linears("a b", kind=Chain) for _ in range(3)))})

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from weightpack._layouts import attention
 
@@ -61,6 +62,7 @@ class Layer:
     """Tensors that have the same path as one of its parts."""
 
 
+@lru_cache(maxsize=1 << 15)  # a restore asks for each path many times
 def split_path(path: str) -> tuple[str, str]:
     """The layer's path and the part's word, spelled alike for every framework."""
     path = "/" + path.replace(".", "/")

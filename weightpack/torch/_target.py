@@ -200,7 +200,8 @@ class Live(Target):
             else:
                 loaded[name].copy_(value)
         # Most values are in place by now. This lets hooks and caches hear of them.
-        self.module.load_state_dict(loaded, strict=False)
+        if self.flexible or not all(map(_loads_plainly, self.module.modules())):
+            self.module.load_state_dict(loaded, strict=False)
         for note in map(self.contents.note, changes.resets):
             states.pop((note.optimizer or "", note.variable or ""), None)
         for owner, trainer in self.trainers.items():
@@ -211,6 +212,16 @@ class Live(Target):
                 trainer.optimizer.state.pop(parameter, None)
                 if state := states.get((owner, weight)) or firsts.get(parameter, {}):
                     trainer.optimizer.state[parameter] = _on_device(state, parameter, group)
+
+
+def _loads_plainly(module: Any) -> bool:
+    """If all do, PyTorch's loader has nothing to add, and its time grows as the square of width."""
+    methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "_save_to_state_dict")
+    hooks = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
+    return not any(getattr(module, name, True) for name in hooks) and all(
+        getattr(getattr(module, name), "__module__", "").startswith("torch.nn.modules.")
+        for name in methods
+    )
 
 
 def _blank_like(tensor: Tensor, note: Note, parameter: Any) -> Any:

@@ -20,7 +20,7 @@ _ABBREVIATIONS = {
 }
 _SHORTEST_PREFIX = 3
 
-_DIMENSIONS = re.compile(r"(?<=[a-z])[123][dD](?![a-z])|(?<=[a-z_])[vV]\d(?!\d)")
+_DIMENSIONS = re.compile(r"(?<=conv|tion|norm)[123]d", re.IGNORECASE)  # as in `Conv2D`
 # A kernel's size is a word, and a letter after a digit goes on counting, as in `block2a`.
 _TOKEN = re.compile(
     r"(?P<size>\d+x\d+)|(?P<number>\d{1,18})|(?<=\d)(?P<letter>[a-z])(?![a-z])"
