@@ -56,15 +56,12 @@ def test_it_goes_on_from_every_framework(saved, row, framework):
     target, faults = trainee(framework, row, seed=1), {}
     for origin in FRAMEWORKS:
         paths, expected = saved(origin, row)
-        # A graph's variables don't say which layer they are of.
-        is_turned = (origin, framework) == (Torch, Graph)
-        transforms = dict.fromkeys(("a/kernel", "b/kernel"), np.transpose) if is_turned else None
         for path in paths:
             try:
                 with warnings.catch_warnings():
                     if row == "SGD-plain":  # which may have no state at all
                         warnings.filterwarnings("ignore", ".*starts afresh")
-                    target.restore(path, transforms=transforms)
+                    target.restore(path)
                 np.testing.assert_allclose(target.train(), expected, rtol=0, atol=1e-5)
             except (wp.WeightpackError, wp.WeightpackWarning, AssertionError) as fault:
                 faults[f"{origin.__name__} {path.name}"] = str(fault)

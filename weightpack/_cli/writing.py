@@ -31,7 +31,7 @@ from weightpack._storage import StorageOptions, locate
     callback=options.pairs,
     help="Rename whole leading components.",
 )
-@click.option("--rules", metavar="FILE", help="JSON rules: regex renames, transposes and drops.")
+@click.option("--rules", metavar="FILE", help="JSON rules: regex renames, drops and changes of shape.")
 @click.option("--dtype", metavar="TYPE", help="Cast weights to float16, bfloat16 or float32.")
 @options.storage
 def convert(
@@ -75,20 +75,24 @@ def convert(
 def _show_fates(sources: tuple[str, ...], storage: StorageOptions, edits: dict[str, Any]) -> None:
     with opened(sources, storage) as before:
         after, origins = _edits.apply(before, **edits)
-        new_names = {origins.get(name, name): name for name in after.tensors}
+        new_names: dict[str, list[str]] = {}
+        for name in after.tensors:
+            for origin in origins.get(name, (name,)):
+                new_names.setdefault(origin, []).append(name)
         rows = []
         for name, old in before.tensors.items():
-            if (new_name := new_names.get(name)) is None:
+            if name not in new_names:
                 rows.append(("drop", name, old.describe(), "", ""))
-            elif new_name == name and after.tensors[name] is old:
-                rows.append(("keep", name, old.describe(), "", ""))
-            else:
+            for new_name in new_names.get(name, ()):
                 new = after.tensors[new_name]
+                if new_name == name and new is old:
+                    rows.append(("keep", name, old.describe(), "", ""))
+                    continue
                 action = "rename" if new is old else "change"
                 rows.append((action, name, old.describe(), f"-> {new_name}", new.describe()))
         output.table(rows)
         output.say(
-            f"Would write {len(after.tensors):,} of {output.counted(len(rows), 'tensor')}, "
+            f"Would write {len(after.tensors):,} of {output.counted(len(before.tensors), 'tensor')}, "
             f"{output.size(after.nbytes)} of {output.size(before.nbytes)}."
         )
 

@@ -25,14 +25,17 @@ class Edits(TypedDict, total=False):
 
 class Edited(NamedTuple):
     contents: Contents
-    origins: dict[str, str]
-    """The name that a tensor's values had in the source, where that differs."""
+    origins: Origins
+    """The names that a tensor's values had in the source, where those differ."""
 
     def moved(self, contents: Contents, moves: Mapping[str, str]) -> "Edited":
         return self.remade(contents, {new: (old,) for old, new in moves.items()})
 
     def remade(self, contents: Contents, origins: Origins) -> "Edited":
-        traced = {new: self.origins.get(olds[0], olds[0]) for new, olds in origins.items()}
+        traced = {
+            new: tuple(dict.fromkeys(n for old in olds for n in self.origins.get(old, (old,))))
+            for new, olds in origins.items()
+        }
         kept = {name: old for name, old in self.origins.items() if name in contents.tensors}
         return Edited(contents, kept | traced)
 

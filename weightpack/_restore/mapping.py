@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from weightpack._layouts import PART_WORDS
 from weightpack._layouts.attention import Third
 from weightpack._layouts.layers import split_path
+from weightpack._layouts.values import ABSENT
 from weightpack._restore.layer_values import LayerMatch
 from weightpack._restore.plan import Plan
 from weightpack.names import strip_suffix
@@ -13,11 +14,18 @@ from weightpack.names import strip_suffix
 _NUMBER = re.compile(r"(\d+)")
 
 
-def of_loaded(plan: Plan, match: LayerMatch) -> dict[str, str]:
-    recipes = (plan.recipes.get(name) for name in match.layer.parts.values())
-    loaded = {name for recipe in recipes if recipe for name in recipe.sources}
-    tensors = {word: name for word, name in match.tensors.items() if name in loaded}
-    return entries(plan, match._replace(tensors=tensors)) if tensors else {}
+def record(plan: Plan, matches: list[LayerMatch]) -> None:
+    """Put in the report where each layer that is loaded came from."""
+    by_inference = {name for m in matches if m.is_inferred for name in m.layer.parts.values()}
+    inferred: dict[str, str] = {}
+    for match in matches:
+        own = (n for n in match.layer.parts.values() if match.is_inferred or n not in by_inference)
+        loaded = {source for name in own for source in plan.recipes.get(name, ABSENT).sources}
+        if tensors := {word: name for word, name in match.tensors.items() if name in loaded}:
+            found = entries(plan, match._replace(tensors=tensors))
+            plan.report.mapping |= found
+            inferred |= found if match.is_inferred else {}
+    plan.report._inferred, plan.report._turned = _folded(inferred), sorted(plan.turned)
 
 
 def entries(plan: Plan, match: LayerMatch) -> dict[str, str]:
@@ -73,7 +81,7 @@ def _scope(name: str, path: str) -> str:
     return _parent(name) if split_path(f"{_parent(name)}/kernel")[0] == path else path
 
 
-def folded(mapping: Mapping[str, str]) -> list[tuple[str, int]]:
+def _folded(mapping: Mapping[str, str]) -> list[tuple[str, int]]:
     """Such as ("layer_N -> layer.N", 12)."""
     groups: dict[tuple[str, ...], list[list[str]]] = {}
     for theirs, ours in mapping.items():

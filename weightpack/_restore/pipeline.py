@@ -78,13 +78,7 @@ def _with_weights(source: Source, target: Target, options: Options) -> tuple[Pla
         paired, matches = _inferred(plan, paired, matches)
     weights.plan_weights(plan, paired, matches)
     wholeness.check(plan)
-    inferred: dict[str, str] = {}
-    for match in matches:
-        entries = mapping.of_loaded(plan, match)
-        plan.report.mapping |= entries
-        inferred |= entries if match.is_inferred else {}
-    plan.report._inferred = mapping.folded(inferred)
-    plan.report._turned = sorted(plan.turned)
+    mapping.record(plan, matches)
     return plan, paired
 
 
