@@ -6,10 +6,6 @@ from weightpack._core.errors import UnsupportedError, damaged
 from weightpack._storage import File
 
 LARGEST_PLACEHOLDER = 1024
-WHAT_WE_READ = (
-    "We read TensorFlow checkpoints, SavedModels and frozen graphs, Keras files, .npz, .npy, "
-    "HDF5 and safetensors."
-)
 
 _TORCH = (
     "a PyTorch file or another pickle, which could run code",
@@ -60,25 +56,23 @@ def refuse_lfs_pointer(file: File) -> None:
 
 def refuse_placeholder(file: File) -> None:
     if not file.size:
-        raise damaged(file, f"it is empty. {WHAT_WE_READ[:-1]}")
+        raise damaged(file, "it is empty")
     if file.size < LARGEST_PLACEHOLDER:
         refuse_lfs_pointer(file)
 
 
-def unknown(file: File, head: bytes) -> UnsupportedError:
+def unknown(file: File, head: bytes) -> str:
     for signature, (kind, way_out) in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             return _seems(file, kind, way_out)
-    return UnsupportedError(
-        f"{file} is in no format that we know: it starts with {head[:16]!r}. {WHAT_WE_READ}"
-    )
+    return f"{file} is in no format that we know: it starts with {head[:16]!r}."
 
 
-def unknown_zip(file: File, members: list[str]) -> UnsupportedError:
+def unknown_zip(file: File, members: list[str]) -> str:
     if any(name.endswith("data.pkl") for name in members):
         return _seems(file, *_TORCH)
     return _seems(file, "a ZIP file with no arrays in it", "Unpack it, and open what comes out.")
 
 
-def _seems(file: File, kind: str, way_out: str) -> UnsupportedError:
-    return UnsupportedError(f"{file} seems to be {kind}. {way_out} {WHAT_WE_READ}")
+def _seems(file: File, kind: str, way_out: str) -> str:
+    return f"{file} seems to be {kind}. {way_out}"

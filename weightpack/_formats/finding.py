@@ -4,7 +4,7 @@ This asks for files by name before it lists a folder, since a web server may not
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
@@ -22,15 +22,16 @@ from weightpack._core.errors import (
     warn,
 )
 from weightpack._core.tensor import Bytes, InMemory, Tensor, read_bits
-from weightpack._formats import diagnosis, directory, folders, npy_folder, reading, series
+from weightpack._formats import directory, folders, reading, series
 from weightpack._formats.folders import Entry
-from weightpack._formats.keras import package
-from weightpack._formats.tensorflow import bundle, graph, state_file, v1
+from weightpack._formats.tensorflow import bundle, prefixes, state_file, v1
 from weightpack._storage import Location
 
 _CHECKED_BYTES = 32 << 20
 """A run's step up to this size is checked as it is opened. A larger one is, as it is read."""
-_OF_THEIR_FOLDER = (directory.HEADER, npy_folder.INDEX, *folders.SAVED_MODEL_FILES)
+_OF_THEIR_FOLDER = {
+    name for marker in reading.MARKERS if marker.stands_for_folder for name in marker.names
+}
 _NUMBERED_CHECKPOINT = re.compile(r"-([0-9]{1,18})$")
 _NUMBERED_FILE = re.compile(r"(?i)(?:^|[^a-z])(?:step|iter|iteration)[-_]?([0-9]{1,18})(\.|$)")
 
@@ -64,7 +65,7 @@ def whole_of(location: Location) -> Location:
     if (match := v1.SHARD.fullmatch(name)) and location.parent.names() is not None:
         return location.sibling(match["prefix"])
     stem, _, ending = name.rpartition(".")
-    if stem and ending in ("index", "meta") and folders.is_prefix(location.sibling(stem)):
+    if stem and ending in ("index", "meta") and prefixes.is_prefix(location.sibling(stem)):
         return location.sibling(stem)
     if stem and ending == "meta" and location.sibling(stem).is_file():
         return location.sibling(stem)
@@ -118,44 +119,16 @@ def _read_file(location: Location) -> Contents:
 
 
 def _read_folder(folder: Location) -> Contents | None:
-    readers: dict[str, Callable[[Location], Contents]] = {
-        directory.HEADER: directory.read,
-        npy_folder.INDEX: npy_folder.read,
-        **dict.fromkeys(folders.SAVED_MODEL_FILES, _read_saved_model),
-        "variables/variables.index": _read_saved_model,
-    }
-    if (folder / package.CONFIG).is_file():
-        readers[package.WEIGHTS] = package.read_folder
-    state = folder / state_file.NAME
-    has_state = state.is_file()
-    if has_state:  # a run may keep its own notes in a file of that name
-        del readers[npy_folder.INDEX]
-    for marker, reader in readers.items():
-        if (folder / marker).is_file():
-            return _finish(reader(folder), folder)
+    for marker in reading.MARKERS:
+        if marker.is_in(folder) and (found := marker.read(folder)) is not None:
+            return _finish(read(found) if isinstance(found, Location) else found, folder)
+    has_state = (folder / state_file.NAME).is_file()
     return _read_run(folder) if has_state or folder.names() is not None else None
-
-
-def _read_saved_model(folder: Location) -> Contents:
-    prefix, model = folder / "variables" / "variables", folder / "saved_model.pb"
-    if folders.is_prefix(prefix):
-        if model.is_file():
-            graph.warn_of_constants(model)
-        return read(prefix)
-    if model.is_file():
-        file = model.open()
-        diagnosis.refuse_placeholder(file)
-        if constants := graph.read_saved_model(file):
-            return constants
-    raise NotFoundError(
-        f"{folder} is a SavedModel with no variables: {prefix}.index is not there. "
-        "If the model has weights, copy or download its variables folder too."
-    )
 
 
 def _read_shards(prefix: Location) -> Contents | None:
     match = v1.SHARD.fullmatch(prefix.name)  # with question marks, as Saver.save returns it
-    counts = {match["count"]} if match else folders.shard_counts(prefix)
+    counts = {match["count"]} if match else prefixes.shard_counts(prefix)
     if not counts:
         return None
     if len(counts) > 1:
@@ -256,7 +229,7 @@ def _nothing_in(folder: Location, doubt: str | None) -> str:
     if packed := [name for name in names if re.search(r"\.(tar|t?gz|zip|xz|bz2)$", name)]:
         return f"{folder} holds no checkpoint, but it has {some(packed)}. Unpack that first."
     held = f"only {some(names)}" if names else "it is empty"
-    return f"{folder} holds no checkpoint: {held}. Give the path of one. {diagnosis.WHAT_WE_READ}"
+    return f"{folder} holds no checkpoint: {held}. Give the path of one. {reading.WHAT_WE_READ}."
 
 
 def _explain_absence(location: Location) -> NoReturn:

@@ -4,16 +4,13 @@ import re
 from typing import NamedTuple
 
 from weightpack._core.errors import DamagedError
-from weightpack._formats import directory, npy_folder, reading
-from weightpack._formats.keras import package
-from weightpack._formats.tensorflow import bundle, state_file, v1
+from weightpack._formats import directory, reading
+from weightpack._formats.tensorflow import bundle, prefixes, state_file, v1
 from weightpack._storage import UNFINISHED, Location
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt", "tfhub_module.pb")
 OUR_NAME = re.compile(r"step-(0|[1-9][0-9]{0,17})(\.npz|\.h5|)")
 
-_MARKERS = (directory.HEADER, npy_folder.INDEX, *SAVED_MODEL_FILES, package.WEIGHTS)
-_ENDING = re.compile(r"(?i)\.(npz|npy|h5|hdf5|keras|safetensors|ckpt|weights\.json)$")
+_ENDING = re.compile(f"(?i)({'|'.join(map(re.escape, reading.ENDINGS))})$")
 _NEVER_WEIGHTS = re.compile(r"(?i)^\.|\.meta$|\.tempstate|\.damaged|\.previous-|^events\.out\.")
 # A number after a word such as `resnet_` is no step.
 _STEP = re.compile(
@@ -74,7 +71,7 @@ def entries(folder: Location, names: list[str] | None = None) -> list[Entry]:
 
 
 def has_marker(folder: Location) -> bool:
-    return any((folder / marker).is_file() for marker in _MARKERS)
+    return any(marker.is_in(folder) for marker in reading.MARKERS)
 
 
 def beside(folder: Location, recorded: str) -> Location | None:
@@ -90,21 +87,9 @@ def beside(folder: Location, recorded: str) -> Location | None:
         if location.is_file():
             if not state_file.matches(location.open(hold=False).peek(0, reading.HEAD_BYTES)):
                 return location
-        elif is_prefix(location):
+        elif prefixes.is_prefix(location):
             return location
     return None
-
-
-def is_prefix(location: Location) -> bool:
-    return (
-        location.plus(".index").is_file()
-        or bundle.data_file(location, 0, 1).is_file()
-        or bool(shard_counts(location))
-    )
-
-
-def shard_counts(prefix: Location) -> set[str]:
-    return {match["count"] for match in prefix.parts(v1.SHARD)}
 
 
 def _is_v1_name(name: str) -> bool:
@@ -117,7 +102,7 @@ def _holds_weights(location: Location) -> bool:
     try:
         if location.is_file():
             is_numbered_v1 = re.search(r"\.ckpt-[0-9]+$", location.name)
-            return bool(is_numbered_v1 or reading.reader_for(location.open(hold=False)))
+            return bool(is_numbered_v1 or reading.signature_of(location.open(hold=False)))
         return has_marker(location) or (has_our_name and _was_archive(location))
     except OSError:  # a stranger's file that we may not read, or one that has just gone
         return has_our_name

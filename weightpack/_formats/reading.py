@@ -1,23 +1,26 @@
-"""Tells a file's format by its content, and reads it."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""The one list of the formats that we read, and how a file or a folder is matched to it."""
 
 from weightpack._core.contents import Contents
-from weightpack._core.errors import warn
-from weightpack._formats import diagnosis, h5, hdf5, npy, npz, safetensors, shards, zips
+from weightpack._core.errors import UnsupportedError, damaged, warn
+from weightpack._formats import (
+    diagnosis,
+    directory,
+    h5,
+    hdf5,
+    npy,
+    npy_folder,
+    npz,
+    safetensors,
+    shards,
+    zips,
+)
 from weightpack._formats.keras import legacy, package, store
-from weightpack._formats.tensorflow import graph, object_graph, table, v1
+from weightpack._formats.reader import Marker, Members, Reader, Signature
+from weightpack._formats.tensorflow import graph, object_graph, saved_model, state_file, table, v1
 from weightpack._roles import naming
-from weightpack._storage import File
+from weightpack._storage import File, Location
 
 HEAD_BYTES = 4096
-
-
-class Reader(NamedTuple):
-    matches: Callable[[File, bytes], bool]
-    """Given the file and its first bytes."""
-    read: Callable[[File], Contents]
 
 
 def _read_zip(file: File) -> Contents:
@@ -28,13 +31,12 @@ def _read_zip(file: File) -> Contents:
     spare = npz.Pointer.before(file, directory_offset)
     if spare and spare.file_size == file.size:
         return npz.read(file, spare)
-    if package.WEIGHTS in members:
-        return package.read_zip(file, members)
-    if members and not any(m.head(6, file) == npy.MAGIC for m in members.values()):
-        raise diagnosis.unknown_zip(file, list(members))
-    if pointer or spare:
-        warn(f"{file} was changed by another tool, so it opens as a plain npz.")
-    return zips.read_npz(file, members)
+    for kind in _KINDS_OF_ZIP:
+        if kind.matches(members):
+            if pointer or spare:
+                warn(f"{file} was changed by another tool, so it opens as a plain npz.")
+            return kind.read(file, members)
+    raise UnsupportedError(f"{diagnosis.unknown_zip(file, list(members))} {WHAT_WE_READ}.")
 
 
 def _read_hdf5(file: File) -> Contents:
@@ -50,29 +52,84 @@ def _read_hdf5(file: File) -> Contents:
     return Contents(tensors, format="plain h5")
 
 
+def _read_npy_folder(folder: Location) -> Contents | None:
+    """A run may keep its own notes in a file that has the name of the index."""
+    return None if (folder / state_file.NAME).is_file() else npy_folder.read(folder)
+
+
+def _read_keras_folder(folder: Location) -> Contents | None:
+    return package.read_folder(folder) if (folder / package.CONFIG).is_file() else None
+
+
+# The first entry that matches wins, so weak signatures come last.
 READERS = (
-    Reader(lambda file, head: head.startswith(zips.MAGICS), _read_zip),
-    Reader(lambda file, head: head.startswith(npy.MAGIC), npy.read),
-    Reader(lambda file, head: safetensors.matches(head), safetensors.read),
-    Reader(lambda file, head: head.startswith(hdf5.MAGIC), _read_hdf5),
-    Reader(lambda file, head: table.matches(file), v1.read),
-    Reader(lambda file, head: graph.matches(head), graph.read),
-    Reader(lambda file, head: shards.matches(head), shards.read),
-    Reader(lambda file, head: hdf5.follows_user_block(head), _read_hdf5),
+    Reader("", marker=Marker((directory.HEADER,), directory.read, stands_for_folder=True)),
+    Reader("", marker=Marker((npy_folder.INDEX,), _read_npy_folder, stands_for_folder=True)),
+    Reader("", signature=Signature(lambda file, head: head.startswith(zips.MAGICS), _read_zip)),
+    Reader(
+        ".npy",
+        endings=(".npy",),
+        signature=Signature(lambda file, head: head.startswith(npy.MAGIC), npy.read),
+    ),
+    Reader(
+        "safetensors",
+        endings=(".safetensors",),
+        signature=Signature(lambda file, head: safetensors.matches(head), safetensors.read),
+    ),
+    Reader(
+        "HDF5",
+        endings=(".h5", ".hdf5"),
+        signature=Signature(lambda file, head: head.startswith(hdf5.MAGIC), _read_hdf5),
+    ),
+    Reader(
+        "TensorFlow checkpoints",
+        endings=(".ckpt",),
+        signature=Signature(lambda file, head: table.matches(file), v1.read),
+    ),
+    Reader(
+        "SavedModels",
+        marker=Marker(
+            (*saved_model.FILES, saved_model.INDEX), saved_model.read, stands_for_folder=True
+        ),
+    ),
+    Reader(
+        "frozen graphs", signature=Signature(lambda file, head: graph.matches(head), graph.read)
+    ),
+    Reader(
+        "Keras files",
+        endings=(".keras",),
+        members=Members(lambda members: package.WEIGHTS in members, package.read_zip),
+        marker=Marker((package.WEIGHTS,), _read_keras_folder),
+    ),
+    Reader(".npz", endings=(".npz",), members=Members(zips.is_npz, zips.read_npz)),
+    Reader(
+        "",
+        endings=(".weights.json",),
+        signature=Signature(lambda file, head: shards.matches(head), shards.read),
+    ),
+    Reader("", signature=Signature(lambda file, head: hdf5.follows_user_block(head), _read_hdf5)),
 )
 
+ENDINGS = tuple(ending for reader in READERS for ending in reader.endings)
+MARKERS = tuple(reader.marker for reader in READERS if reader.marker)
+_SIGNATURES = tuple(reader.signature for reader in READERS if reader.signature)
+_KINDS_OF_ZIP = tuple(reader.members for reader in READERS if reader.members)
+_DESCRIPTIONS = [reader.description for reader in READERS if reader.description]
+WHAT_WE_READ = f"We read {', '.join(_DESCRIPTIONS[:-1])} and {_DESCRIPTIONS[-1]}"
 
-def reader_for(file: File) -> Reader | None:
+
+def signature_of(file: File) -> Signature | None:
     head = file.peek(0, HEAD_BYTES)
-    return next((reader for reader in READERS if head and reader.matches(file, head)), None)
+    return next((one for one in _SIGNATURES if head and one.matches(file, head)), None)
 
 
 def read_file(file: File) -> Contents:
+    if not file.size:
+        raise damaged(file, f"it is empty. {WHAT_WE_READ}")
     diagnosis.refuse_placeholder(file)
-    reader = reader_for(file)
-    if reader is None:
-        raise diagnosis.unknown(file, file.peek(0, HEAD_BYTES))
-    return reader.read(file)
+    if signature := signature_of(file):
+        return signature.read(file)
+    raise UnsupportedError(f"{diagnosis.unknown(file, file.peek(0, HEAD_BYTES))} {WHAT_WE_READ}.")
 
 
 def add_roles(contents: Contents) -> None:

@@ -58,6 +58,10 @@ def listing(file: File) -> Listing:
     return Listing(members, directory_offset)
 
 
+def is_npz(members: dict[str, ZipMember]) -> bool:
+    return not members or any(m.head(6, m.file) == npy.MAGIC for m in members.values())
+
+
 def read_npz(file: File, members: dict[str, ZipMember]) -> Contents:
     tensors: dict[str, Tensor] = {}
     others = []

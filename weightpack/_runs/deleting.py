@@ -5,16 +5,16 @@ import os
 
 from weightpack._core import plain_json
 from weightpack._core.errors import StorageError, WeightpackError, some
-from weightpack._formats import directory, folders, npy_folder
+from weightpack._formats import directory, npy_folder
 from weightpack._formats.keras import package
-from weightpack._formats.tensorflow import bundle, state_file
+from weightpack._formats.tensorflow import bundle, saved_model, state_file
 from weightpack._runs.steps import Checkpoint
 from weightpack._storage import Location
 
 log = logging.getLogger("weightpack")
 
 _OF_A_MODEL = {
-    *folders.SAVED_MODEL_FILES,
+    *saved_model.FILES,
     *("fingerprint.pb", "keras_metadata.pb", "variables/variables.index"),
     *(package.CONFIG, package.WEIGHTS, "metadata.json"),
 }
