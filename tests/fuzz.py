@@ -23,6 +23,9 @@ TARGETS = {
     "graph": (["frozen graph"], "g.pb"),
     "npy": (["pickle"], "a.npy"),
     "npz": (["npz", "deflated npz", "plain npz"], "a.npz"),
+    "tar": (["tar"], "packed.tar"),
+    "gzip": (["gztar"], "packed.tar.gz"),
+    "zip": (["zip"], "packed.zip"),
     "header": (["directory"], "a/weightpack.json"),
     "safetensors": (["safetensors", "our safetensors"], "a"),
 }

@@ -1,6 +1,9 @@
 """A small file of each format that we read, for the damage sweeps and as seeds for the fuzzer."""
 
 import json
+import shutil
+import tempfile
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -79,6 +82,15 @@ def keras_file(name):
     return write
 
 
+def packed(format):
+    def write(folder):
+        with tempfile.TemporaryDirectory() as inner:
+            wp.save(f"{inner}/model/a.ckpt", TENSORS)
+            return Path(shutil.make_archive(folder / "packed", format, inner)).name
+
+    return write
+
+
 # Each writes into a folder, and returns the name to open.
 WITH_CHECKSUMS = {
     "directory": ours("a"),
@@ -92,6 +104,7 @@ WITH_CHECKSUMS = {
     "V1 checkpoint": tf1_checkpoint(1),
     "plain npz": lambda folder: np.savez_compressed(folder / "a.npz", **PLAIN) or "a.npz",
     "keras": keras_file("a.keras"),
+    **{format: packed(format) for format in ("tar", "gztar", "bztar", "xztar", "zip")},
 }
 WITHOUT_CHECKSUMS = {
     "frozen graph": frozen_graph,

@@ -94,13 +94,11 @@ def test_a_broken_part_is_named_with_its_cause(tmp_path, part, spoil, cause):
         wp.open(tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["w", "w:gz"])
-def test_a_tar_file(tmp_path, mode):
-    with tarfile.open(tmp_path / "m.tar.gz", mode) as packed:
+def test_a_folder_with_only_a_tar_file_names_it(tmp_path):
+    with tarfile.open(tmp_path / "m.tar.gz", "w:gz") as packed:
         packed.add(RUN, "run")
-    for source in (tmp_path, tmp_path / "m.tar.gz"):
-        with refused("Unpack"):
-            wp.open(source)
+    with refused("'m.tar.gz'. Give the path"):
+        wp.open(tmp_path)
 
 
 @pytest.mark.parametrize(

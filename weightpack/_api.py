@@ -35,7 +35,7 @@ _MOST_THREADS = 8
 
 
 def open(source: Source, *, storage_options: StorageOptions = None) -> Archive:
-    """Open a path or a URL in any format that we read, or merge a list of them."""
+    """Open a path, a URL or a binary file object in any format that we read, or merge a list."""
     with Opener(storage_options) as opener:
         return opener.archive(opener.merged(source))
 

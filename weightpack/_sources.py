@@ -16,9 +16,9 @@ from weightpack._core.errors import UsageError
 from weightpack._edits.merge import merge
 from weightpack._formats import finding, reading
 from weightpack._formats.tensorflow import state_file
-from weightpack._storage import Location, PathLike, StorageOptions, locate
+from weightpack._storage import GivenLocation, Location, PathLike, Readable, StorageOptions, locate
 
-OneSource: TypeAlias = "PathLike | Mapping[str, Any]"
+OneSource: TypeAlias = "PathLike | Readable | Mapping[str, Any]"
 Source: TypeAlias = "OneSource | Sequence[OneSource]"
 
 
@@ -53,11 +53,12 @@ class Opener:
         if not sources:
             raise UsageError("The list of sources is empty.")
         distinct: dict[object, Location | Mapping[str, Any]] = {}
+        located: dict[int, Location] = {}  # a stream can be read only once
         for one in sources:
             if isinstance(one, Mapping):
                 distinct[len(distinct)] = one
             else:
-                location = self._locate(one)
+                location = located[id(one)] = located.get(id(one)) or self._locate(one)
                 whole = finding.whole_of(location) if len(sources) > 1 else location
                 distinct.setdefault(whole.identity, whole)
         given = list(distinct.values())
@@ -67,12 +68,16 @@ class Opener:
             if not _is_redundant_state_file(one, given)
         ]
 
-    def _locate(self, path: Any) -> Location:
-        if not isinstance(path, str | os.PathLike):
+    def _locate(self, source: Any) -> Location:
+        if isinstance(source, str | os.PathLike):
+            self._locations.append(locate(source, self._options))
+        elif callable(getattr(source, "read", None)):
+            self._locations.append(GivenLocation(source))
+        else:
             raise UsageError(
-                f"Expected a path, a URL or an Archive as the source, found {type(path).__name__}."
+                "Expected a path, a URL, a binary file object or an Archive as the source, "
+                f"found {type(source).__name__}."
             )
-        self._locations.append(locate(path, self._options))
         return self._locations[-1]
 
 

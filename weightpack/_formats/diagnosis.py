@@ -12,9 +12,9 @@ _TORCH = (
     "If you trust it, load it yourself, and pass its tensors to weightpack.save.",
 )
 _SIGNATURES = {
-    rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar": (
-        "a compressed file or a tar archive",
-        "Unpack it (tar xf), and open what comes out.",
+    rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": (
+        "compressed with Zstandard, 7-Zip or RAR",
+        "Unpack it, and open what comes out.",
     ),
     rb"\x80[\x02-\x05]|\(dp\d|\(lp\d": _TORCH,
     rb"....TFL3": ("a TFLite model", "Open the SavedModel or Keras file that it was made from."),
@@ -66,12 +66,6 @@ def unknown(file: File, head: bytes) -> str:
         if re.match(signature, head, re.DOTALL):
             return _seems(file, kind, way_out)
     return f"{file} is in no format that we know: it starts with {head[:16]!r}."
-
-
-def unknown_zip(file: File, members: list[str]) -> str:
-    if any(name.endswith("data.pkl") for name in members):
-        return _seems(file, *_TORCH)
-    return _seems(file, "a ZIP file with no arrays in it", "Unpack it, and open what comes out.")
 
 
 def _seems(file: File, kind: str, way_out: str) -> str:

@@ -22,7 +22,7 @@ from weightpack._core.errors import (
     warn,
 )
 from weightpack._core.tensor import Bytes, InMemory, Tensor, read_bits
-from weightpack._formats import directory, folders, reading, series
+from weightpack._formats import directory, folders, reading, searching, series
 from weightpack._formats.folders import Entry
 from weightpack._formats.tensorflow import bundle, prefixes, state_file, v1
 from weightpack._storage import Location
@@ -78,7 +78,14 @@ def read(location: Location) -> Contents:
         return _read_file(location)
     if location.plus(".index").is_file():
         return _finish(bundle.read(location), location)
-    return _read_folder(location) or _read_shards(location) or _explain_absence(location)
+    if location.packing and location.names() is not None and not _has_state(location):
+        return _search(location)
+    return (
+        _read_folder(location)
+        or _read_shards(location)
+        or _read_inside(location)
+        or _explain_absence(location)
+    )
 
 
 def read_entry(entry: Entry) -> Contents:
@@ -115,15 +122,45 @@ def _read_file(location: Location) -> Contents:
     file = location.open()
     if state_file.matches(file.peek(0, reading.HEAD_BYTES)):
         return _read_run(location.parent, state_file.StateFile(location).latest)
-    return _finish(reading.read_file(file), location)
+    found = reading.read_file(file)
+    return _search(found) if isinstance(found, Location) else _finish(found, location)
+
+
+def _search(root: Location) -> Contents:
+    model = searching.the_model(root, _choices)
+    return _read_folder(model) or read(model)
+
+
+def _choices(folder: Location) -> list[Location]:
+    run = series.Run(folder, read_header)
+    if run.by_step:
+        return [next(run.newest_first()).location]
+    rivals = _rivals(run.entries)
+    return [entry.location for entry in (rivals[-1:] if _is_one_series(rivals) else rivals)]
+
+
+def _read_inside(location: Location) -> Contents | None:
+    """For a path that goes on inside a tar or ZIP file."""
+    outer, inner = location.parent, location.name
+    while outer.parent.identity != outer.identity:
+        # A server may refuse a question about a folder, so it is asked only of likely names.
+        if (outer.is_local or "." in outer.name) and outer.is_file():
+            file = outer.open()
+            packing = reading.packing_of(file)
+            return read(packing.unpack(file) / inner) if packing else None
+        outer, inner = outer.parent, f"{outer.name}/{inner}"
+    return None
+
+
+def _has_state(folder: Location) -> bool:
+    return (folder / state_file.NAME).is_file()
 
 
 def _read_folder(folder: Location) -> Contents | None:
     for marker in reading.MARKERS:
         if marker.is_in(folder) and (found := marker.read(folder)) is not None:
             return _finish(read(found) if isinstance(found, Location) else found, folder)
-    has_state = (folder / state_file.NAME).is_file()
-    return _read_run(folder) if has_state or folder.names() is not None else None
+    return _read_run(folder) if _has_state(folder) or folder.names() is not None else None
 
 
 def _read_shards(prefix: Location) -> Contents | None:
@@ -190,10 +227,8 @@ def _one_series(run: series.Run, doubt: str | None) -> list[Entry]:
     """For a folder with no steps: the one checkpoint in it, or the one numbered set."""
     if not (entries := run.entries):
         raise NotFoundError(_nothing_in(run.folder, doubt))
-    # What was converted from a checkpoint, and left beside it, is no rival to it.
-    entries = [entry for entry in entries if entry.is_tensorflow] or entries
-    entries = [entry for entry in entries if entry.location.name.endswith(".json")] or entries
-    if len({e.series for e in entries}) > 1 or len({e.step for e in entries}) < len(entries):
+    entries = _rivals(entries)
+    if not _is_one_series(entries):
         raise UsageError(
             f"{run.folder} holds several unrelated checkpoints: "
             f"{some([entry.location.name for entry in entries], 8)}. Give the path of one."
@@ -201,8 +236,19 @@ def _one_series(run: series.Run, doubt: str | None) -> list[Entry]:
     return entries
 
 
+def _rivals(entries: list[Entry]) -> list[Entry]:
+    """What was converted from a checkpoint, and left beside it, is no rival to it."""
+    entries = [entry for entry in entries if entry.is_tensorflow] or entries
+    return [entry for entry in entries if entry.location.name.endswith(".json")] or entries
+
+
+def _is_one_series(entries: list[Entry]) -> bool:
+    return len({e.series for e in entries}) == 1 and len({e.step for e in entries}) == len(entries)
+
+
 def _finish(contents: Contents, location: Location) -> Contents:
     contents.origin = str(location)
+    contents.has_checksums |= location.has_checksums
     limits.check_names(location, contents.tensors)
     if not contents.has_header:
         reading.add_roles(contents)
@@ -227,7 +273,7 @@ def _nothing_in(folder: Location, doubt: str | None) -> str:
         return f"{doubt}, and no other checkpoint is. Copy its .index and .data files too."
     names = folder.names() or []
     if packed := [name for name in names if re.search(r"\.(tar|t?gz|zip|xz|bz2)$", name)]:
-        return f"{folder} holds no checkpoint, but it has {some(packed)}. Unpack that first."
+        return f"{folder} holds no checkpoint, but it has {some(packed)}. Give the path of that."
     held = f"only {some(names)}" if names else "it is empty"
     return f"{folder} holds no checkpoint: {held}. Give the path of one. {reading.WHAT_WE_READ}."
 
@@ -246,6 +292,8 @@ def _explain_absence(location: Location) -> NoReturn:
         )
     near = [e.location.name for e in folders.entries(location.parent)]
     near = [name for name in near if name.startswith(location.name.partition("-")[0])] or near
+    if location.packing and not near:
+        near = (location.parent.names() or [])[::-1]
     hint = f"Beside it are {some(near[::-1])}." if near else "Check the path."
     raise NotFoundError(f"{location} does not exist, as a file, a folder or a checkpoint. {hint}")
 

@@ -61,7 +61,7 @@ def entries(folder: Location, names: list[str] | None = None) -> list[Entry]:
             found.setdefault(name.removesuffix(".index"), []).append(name)
         elif match := bundle.DATA_FILE.fullmatch(name) or v1.SHARD.fullmatch(name):
             found.setdefault(match["prefix"], []).append(name)
-        elif _ENDING.search(name) or _holds_weights(folder / name):
+        elif _has_ending(folder / name) or _holds_weights(folder / name):
             found.setdefault(name, [])
     listed = [
         Entry(folder / name, *split_step(name), bool(parts) or _is_v1_name(name), tuple(parts))
@@ -72,6 +72,11 @@ def entries(folder: Location, names: list[str] | None = None) -> list[Entry]:
 
 def has_marker(folder: Location) -> bool:
     return any(marker.is_in(folder) for marker in reading.MARKERS)
+
+
+def is_entry_folder(folder: Location) -> bool:
+    """Whether `entries` of its parent lists it."""
+    return not _NEVER_WEIGHTS.search(folder.name) and _holds_weights(folder)
 
 
 def beside(folder: Location, recorded: str) -> Location | None:
@@ -92,6 +97,11 @@ def beside(folder: Location, recorded: str) -> Location | None:
     return None
 
 
+def _has_ending(location: Location) -> bool:
+    """In an archive, a folder with such a name is searched like any other."""
+    return bool(_ENDING.search(location.name)) and (not location.packing or location.is_file())
+
+
 def _is_v1_name(name: str) -> bool:
     """Not `model.ckpt-5.npz`, which is an export."""
     return ".ckpt" in name and (name.endswith(".ckpt") or not _ENDING.search(name))
@@ -105,6 +115,8 @@ def _holds_weights(location: Location) -> bool:
             return bool(is_numbered_v1 or reading.signature_of(location.open(hold=False)))
         return has_marker(location) or (has_our_name and _was_archive(location))
     except OSError:  # a stranger's file that we may not read, or one that has just gone
+        if location.packing:
+            raise
         return has_our_name
 
 

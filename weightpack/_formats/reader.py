@@ -13,7 +13,16 @@ class Signature(NamedTuple):
 
     matches: Callable[[File, bytes], bool]
     """Given the file and its first bytes."""
-    read: Callable[[File], Contents]
+    read: Callable[[File], Contents | Location]
+    """A file that only packs others gives the folder of them."""
+
+
+class Packing(NamedTuple):
+    """A file that holds other files, so that a path may go on inside it."""
+
+    matches: Callable[[bytes], bool]
+    """Given its first bytes."""
+    unpack: Callable[[File], Location]
 
 
 class Members(NamedTuple):
@@ -48,3 +57,4 @@ class Reader(NamedTuple):
     signature: Signature | None = None
     members: Members | None = None
     marker: Marker | None = None
+    packing: Packing | None = None

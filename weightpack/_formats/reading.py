@@ -12,10 +12,12 @@ from weightpack._formats import (
     npz,
     safetensors,
     shards,
+    tars,
     zips,
 )
 from weightpack._formats.keras import legacy, package, store
-from weightpack._formats.reader import Marker, Members, Reader, Signature
+from weightpack._formats.reader import Marker, Members, Packing, Reader, Signature
+from weightpack._formats.stored import ZipMember
 from weightpack._formats.tensorflow import graph, object_graph, saved_model, state_file, table, v1
 from weightpack._roles import naming
 from weightpack._storage import File, Location
@@ -23,7 +25,7 @@ from weightpack._storage import File, Location
 HEAD_BYTES = 4096
 
 
-def _read_zip(file: File) -> Contents:
+def _read_zip(file: File) -> Contents | Location:
     pointer = npz.Pointer.before(file, file.size)
     if pointer and pointer.file_size == file.size:
         return npz.read(file, pointer)
@@ -36,7 +38,18 @@ def _read_zip(file: File) -> Contents:
             if pointer or spare:
                 warn(f"{file} was changed by another tool, so it opens as a plain npz.")
             return kind.read(file, members)
-    raise UnsupportedError(f"{diagnosis.unknown_zip(file, list(members))} {WHAT_WE_READ}.")
+    return zips.folder_of(file, members)
+
+
+def _is_npz(members: dict[str, ZipMember]) -> bool:
+    """Arrays, perhaps with some notes, but not a zipped folder that has a model in it."""
+    others = [name for name, member in members.items() if member.head(6, member.file) != npy.MAGIC]
+    if len(others) in (0, len(members)):
+        return not others
+    if members[others[0]].file.location.name.endswith(".npz"):
+        return True
+    telling = (*ENDINGS, ".index", ".pb", *(name for marker in MARKERS for name in marker.names))
+    return not any(name.endswith(telling) for name in others)
 
 
 def _read_hdf5(file: File) -> Contents:
@@ -61,10 +74,27 @@ def _read_keras_folder(folder: Location) -> Contents | None:
     return package.read_folder(folder) if (folder / package.CONFIG).is_file() else None
 
 
+def _is_npy_index(index: Location) -> bool:
+    """A download may describe itself in a file of this name, and keep its model elsewhere."""
+    return not index.packing or any(name.endswith(".npy") for name in index.parent.names() or ())
+
+
+def _is_keras_weights(weights: Location) -> bool:
+    """In a download, weights with no configuration are one file among any others."""
+    return not weights.packing or weights.sibling(package.CONFIG).is_file()
+
+
+def _is_keras_zip(members: dict[str, ZipMember]) -> bool:
+    return package.WEIGHTS in members and package.CONFIG in members
+
+
 # The first entry that matches wins, so weak signatures come last.
 READERS = (
     Reader("", marker=Marker((directory.HEADER,), directory.read, stands_for_folder=True)),
-    Reader("", marker=Marker((npy_folder.INDEX,), _read_npy_folder, stands_for_folder=True)),
+    Reader(
+        "",
+        marker=Marker((npy_folder.INDEX,), _read_npy_folder, _is_npy_index, stands_for_folder=True),
+    ),
     Reader("", signature=Signature(lambda file, head: head.startswith(zips.MAGICS), _read_zip)),
     Reader(
         ".npy",
@@ -98,22 +128,28 @@ READERS = (
     Reader(
         "Keras files",
         endings=(".keras",),
-        members=Members(lambda members: package.WEIGHTS in members, package.read_zip),
-        marker=Marker((package.WEIGHTS,), _read_keras_folder),
+        members=Members(_is_keras_zip, package.read_zip),
+        marker=Marker((package.WEIGHTS,), _read_keras_folder, _is_keras_weights),
     ),
-    Reader(".npz", endings=(".npz",), members=Members(zips.is_npz, zips.read_npz)),
+    Reader(".npz", endings=(".npz",), members=Members(_is_npz, zips.read_npz)),
     Reader(
         "",
         endings=(".weights.json",),
         signature=Signature(lambda file, head: shards.matches(head), shards.read),
     ),
     Reader("", signature=Signature(lambda file, head: hdf5.follows_user_block(head), _read_hdf5)),
+    Reader("tar", packing=Packing(tars.matches, tars.unpack)),
+    Reader(
+        "ZIP files of these",
+        packing=Packing(lambda head: head.startswith(zips.MAGICS), zips.unpack),
+    ),
 )
 
 ENDINGS = tuple(ending for reader in READERS for ending in reader.endings)
 MARKERS = tuple(reader.marker for reader in READERS if reader.marker)
 _SIGNATURES = tuple(reader.signature for reader in READERS if reader.signature)
 _KINDS_OF_ZIP = tuple(reader.members for reader in READERS if reader.members)
+_PACKINGS = tuple(reader.packing for reader in READERS if reader.packing)
 _DESCRIPTIONS = [reader.description for reader in READERS if reader.description]
 WHAT_WE_READ = f"We read {', '.join(_DESCRIPTIONS[:-1])} and {_DESCRIPTIONS[-1]}"
 
@@ -123,12 +159,20 @@ def signature_of(file: File) -> Signature | None:
     return next((one for one in _SIGNATURES if head and one.matches(file, head)), None)
 
 
-def read_file(file: File) -> Contents:
+def packing_of(file: File) -> Packing | None:
+    head = file.peek(0, HEAD_BYTES)
+    return next((one for one in _PACKINGS if one.matches(head)), None)
+
+
+def read_file(file: File) -> Contents | Location:
+    """For a tar or ZIP file of other files, this gives the folder of them."""
     if not file.size:
         raise damaged(file, f"it is empty. {WHAT_WE_READ}")
     diagnosis.refuse_placeholder(file)
     if signature := signature_of(file):
         return signature.read(file)
+    if packing := packing_of(file):
+        return packing.unpack(file)
     raise UnsupportedError(f"{diagnosis.unknown(file, file.peek(0, HEAD_BYTES))} {WHAT_WE_READ}.")
 
 

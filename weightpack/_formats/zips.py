@@ -1,6 +1,7 @@
-"""ZIP files from other tools: the list of members, and plain `.npz` files made of them."""
+"""ZIP files from other tools: their members, as a folder or as a plain `.npz`."""
 
 import struct
+from collections import deque
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from weightpack._core.errors import UnsupportedError, WeightpackError, damaged, 
 from weightpack._core.tensor import Tensor
 from weightpack._formats import npy
 from weightpack._formats.stored import ZipMember, Zipped
-from weightpack._storage import File
+from weightpack._storage import File, Location, Part, Scratch, Tree
 
 MAGICS = (b"PK\3\4", b"PK\5\6")
 
@@ -37,7 +38,7 @@ def listing(file: File) -> Listing:
     if count not in (len(infos) & 0xFFFF, 0xFFFF):
         raise damaged(file, f"expected {count:,} members, found {len(infos):,}")
     limits.check(file, "the number of members", len(infos), limits.TENSORS)
-    limits.check_expansion(file, sum(info.file_size for info in infos), file.size)
+    limits.check_expansion(file, sum(info.file_size for info in infos), file.stored_size)
     members = {}
     for info in infos:
         name = info.filename
@@ -58,8 +59,50 @@ def listing(file: File) -> Listing:
     return Listing(members, directory_offset)
 
 
-def is_npz(members: dict[str, ZipMember]) -> bool:
-    return not members or any(m.head(6, m.file) == npy.MAGIC for m in members.values())
+def unpack(file: File) -> Location:
+    return folder_of(file, listing(file).members)
+
+
+def folder_of(file: File, members: dict[str, ZipMember]) -> Location:
+    tree = Tree(file, has_checksums=True)
+    is_at_hand = file.location.is_local or file.location.packing
+    copied = {name for name, member in members.items() if member.deflated or not is_at_hand}
+    scratch, offset = Scratch(file.location) if copied else None, 0
+    for name, member in members.items():
+        tree.count(name)
+        if not name.endswith("\\"):  # some Windows tools write their own slashes
+            opener = _Opener(member, scratch if name in copied else None, offset)
+            tree.add(name.replace("\\", "/"), opener)
+        offset += member.size if name in copied else 0
+    if scratch:
+        scratch.size = offset
+    return tree.finish()
+
+
+class _Opener:
+    """Checks a member when it is first opened, and copies it if it can't be read where it is.
+
+    Each has a fixed place in the scratch file, so threads and forked processes need no lock.
+    """
+
+    __slots__ = ("_is_checked", "_member", "_offset", "_scratch")
+
+    def __init__(self, member: ZipMember, scratch: Scratch | None, offset: int) -> None:
+        self._member, self._scratch, self._offset = member, scratch, offset
+        self._is_checked = False
+
+    def __call__(self, location: Location) -> File:
+        member = self._member
+        if not self._is_checked:
+            member.file.announce(member.offset, member.stored_size)
+            if self._scratch:
+                self._scratch.fill(self._offset, member.chunks(location))
+            else:
+                deque(member.chunks(location), maxlen=0)
+            self._is_checked = True
+        if self._scratch:
+            return Part(self._scratch, self._offset, member.size, location)
+        return Part(member.file, member.offset, member.size, location)
 
 
 def read_npz(file: File, members: dict[str, ZipMember]) -> Contents:

@@ -7,16 +7,24 @@ from typing import Any
 
 from weightpack._core.errors import UsageError
 from weightpack._storage.base import UNFINISHED, File, Location, MemoryFile, Sink
+from weightpack._storage.given import GivenLocation, Readable
 from weightpack._storage.local import LocalLocation
+from weightpack._storage.packed import Part, Tree
+from weightpack._storage.scratch import Scratch
 
 __all__ = [
     "UNFINISHED",
     "File",
+    "GivenLocation",
     "Location",
     "MemoryFile",
+    "Part",
     "PathLike",
+    "Readable",
+    "Scratch",
     "Sink",
     "StorageOptions",
+    "Tree",
     "locate",
 ]
 

@@ -7,7 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from weightpack._core import limits
 from weightpack._core.dtypes import Array
@@ -16,6 +16,10 @@ from weightpack._core.tensor import Bytes
 
 UNFINISHED = ".weightpack-unfinished"
 """Marks a folder that is being written in place, on storage that can't rename."""
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class File(ABC):
@@ -28,6 +32,11 @@ class File(ABC):
 
     def __str__(self) -> str:
         return str(self.location)
+
+    @property
+    def stored_size(self) -> int:
+        """What the limits on unpacking go by: the size of the outermost file that holds it."""
+        return self.location.packed_size or self.size
 
     @abstractmethod
     def read_into(self, offset: int, target: memoryview) -> None:
@@ -113,6 +122,12 @@ class Location(ABC):
     """A path or URL, taken literally: nothing in it is a wildcard."""
 
     is_local: bool
+    packing = 0
+    """How many tar or ZIP files this is inside."""
+    packed_size = 0
+    """The size of the outermost of them."""
+    has_checksums = False
+    """Whether one of them has a checksum for what is here."""
 
     @property
     @abstractmethod
@@ -192,6 +207,10 @@ class Location(ABC):
     def detached(self) -> Location:
         """The same place, with a `close` that spares the files of its relatives."""
         return self
+
+    @abstractmethod
+    def keep(self, resource: Closable) -> None:
+        """Close `resource` when this is closed."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ from typing import Any
 
 from weightpack._core.errors import UsageError, printable
 from weightpack._storage import durable, locks
-from weightpack._storage.base import File, Location, Sink
+from weightpack._storage.base import Closable, File, Location, Sink
 from weightpack._storage.durable import explained
 from weightpack._storage.local_file import LocalFile
 
@@ -19,7 +19,7 @@ from weightpack._storage.local_file import LocalFile
 class LocalLocation(Location):
     is_local = True
 
-    def __init__(self, path: str, held: list[LocalFile] | None = None, root: str = "") -> None:
+    def __init__(self, path: str, held: list[Closable] | None = None, root: str = "") -> None:
         self.shown = path
         self.path = _absolute(path) if held is None else path
         self._held = [] if held is None else held
@@ -99,6 +99,9 @@ class LocalLocation(Location):
         location = LocalLocation(self.path)
         location.shown = self.shown
         return location
+
+    def keep(self, resource: Closable) -> None:
+        self._held.append(resource)
 
     def close(self) -> None:
         while self._held:

@@ -119,7 +119,7 @@ class LocalFile(File):
 
     def _fill(self, descriptor: int, offset: int, target: memoryview, check: bool) -> None:
         while target:
-            count = _read_at(descriptor, target, offset)
+            count = read_at(descriptor, target, offset)
             if count == 0:
                 raise self.cut_short(offset + len(target), offset)
             offset, target = offset + count, target[count:]
@@ -160,12 +160,20 @@ def _entry(status: os.stat_result) -> tuple[int, ...]:
 if sys.platform == "win32":
     _seeking = threading.Lock()
 
-    def _read_at(descriptor: int, target: memoryview, offset: int) -> int:
+    def read_at(descriptor: int, target: memoryview, offset: int) -> int:
         with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as stream:
             stream.seek(offset)
             return stream.readinto(target[: 1 << 30])
 
+    def write_at(descriptor: int, data: memoryview, offset: int) -> int:
+        with _seeking:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            return os.write(descriptor, data)
+
 else:
 
-    def _read_at(descriptor: int, target: memoryview, offset: int) -> int:
+    def read_at(descriptor: int, target: memoryview, offset: int) -> int:
         return os.preadv(descriptor, [target[: 1 << 30]], offset)
+
+    def write_at(descriptor: int, data: memoryview, offset: int) -> int:
+        return os.pwrite(descriptor, data, offset)

@@ -17,7 +17,7 @@ from weightpack._core.errors import (
     WeightpackError,
     printable,
 )
-from weightpack._storage.base import UNFINISHED, File, Location, Sink
+from weightpack._storage.base import UNFINISHED, Closable, File, Location, Sink
 from weightpack._storage.failures import redacted
 from weightpack._storage.read_ahead import PageCache
 from weightpack._storage.stores import Status, Store
@@ -97,6 +97,9 @@ class RemoteLocation(Location):
 
     def open_sized(self, size: int) -> File:
         return RemoteFile(self, self._store, self._path + self._query, Status(size, None))
+
+    def keep(self, resource: Closable) -> None:
+        self._store.kept.append(resource)
 
     def close(self) -> None:
         self._store.close()

@@ -13,6 +13,7 @@ from weightpack._core.errors import (
     WeightpackError,
     import_extra,
 )
+from weightpack._storage.base import Closable
 from weightpack._storage.failures import (
     RefusedError,
     changed,
@@ -76,6 +77,7 @@ class Store:
         self.protocol = url.partition(":")[0].lower()
         self.traits = _TRAITS.get(self.protocol, Traits())
         self.was_refused = False
+        self.kept: list[Closable] = []
         self._read_ahead = PerProcess(ReadAhead)
         self._client = PerProcess(self._connect)
         self._file_seen_in: dict[str, str] = {}
@@ -89,6 +91,8 @@ class Store:
 
     def close(self) -> None:
         self.read_ahead.close()
+        while self.kept:
+            self.kept.pop().close()
 
     def own_options(self) -> dict[str, Any]:
         protocols = set(import_extra("fsspec", "remote").available_protocols())

@@ -72,7 +72,7 @@ def _read_tables(files: list[File], origin: Location) -> Contents:
         if not saved.HasField("meta"):
             raise UnsupportedError(
                 f"{file} seems to be the index of a TensorFlow checkpoint, under another name. "
-                "Name it PREFIX.index, and put it beside PREFIX.data-00000-of-00001."
+                "Name it PREFIX.index, put it beside PREFIX.data-00000-of-00001, and give its path."
             )
         for meta in saved.meta.tensor:
             name = messages.text(meta.name)
