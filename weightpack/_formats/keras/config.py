@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from weightpack._core import plain_json
 from weightpack._core.errors import WeightpackError, warn
+from weightpack._layouts import keras_classes
 from weightpack._optimizers import families
 from weightpack._optimizers.state import ACCUMULATION
 from weightpack._roles import kinds, stores
@@ -15,6 +16,7 @@ _HYPERPARAMETERS = (
     *("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad"),
     *("momentum", "nesterov", "rho", "centered", "decay"),
 )
+_WRAPPERS = ("Bidirectional", "TimeDistributed", "RNN")
 
 
 class OptimizerConfig(NamedTuple):
@@ -84,6 +86,26 @@ def dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def layers_by_name(model: Any) -> dict[str, Any]:
+    # An early Sequential's configuration is the list itself.
+    layers = dig(model, "config", "layers") or dig(model, "config")
+    listed = layers if isinstance(layers, list) else ()
+    return {str(dig(layer, "config", "name")): layer for layer in listed}
+
+
+def described(layer: Any, path: str, version: Any) -> tuple[str | None, dict[str, float]]:
+    """The kind and the settings of a layer, or of the one in it that has the weight at `path`."""
+    is_backward = any(each.startswith("backward") for each in path.split("/"))
+    while dig(layer, "class_name") in _WRAPPERS:
+        keys = ["backward_layer"] * is_backward + ["layer", "cell"]
+        layer = next(filter(None, (dig(layer, "config", key) for key in keys)), None)
+    return keras_classes.described(
+        [str(dig(layer, "class_name"))],
+        lambda key: dig(layer, "config", key),
+        str(version).startswith("3"),
+    )
 
 
 def adapted_attributes(

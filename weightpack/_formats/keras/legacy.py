@@ -19,6 +19,9 @@ from weightpack._formats.keras import config
 from weightpack._roles import keras_slots, kinds, stores
 from weightpack._roles.naming import LOSS_SCALE, QUANTITIES
 
+Labelled = dict[str, str]
+"""The name that Keras gave each tensor, by its name in the file."""
+
 _OWN_WEIGHTS = "top_level_model_weights"
 _OPTIMIZER = "optimizer"
 _WRAPPER = "loss_scale_optimizer"
@@ -43,7 +46,7 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
 
     absent = [name for name in layers if _group(root, base + name) is None]
 
-    def listed(group: str) -> dict[str, str]:
+    def listed(group: str) -> Labelled:
         names = _names(_group(root, group), "weight_names")
         paths = {
             posixpath.normpath(posixpath.join(group, name)).lstrip("/"): name for name in names
@@ -52,30 +55,32 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
         return {path: name.removesuffix(":0") for path, name in paths.items() if path in tensors}
 
     weighted = [(name, weights) for name in layers if (weights := listed(base + name))]
-    labels: dict[str, str] = {}
-    for rank, (layer, weights) in [
-        *enumerate(weighted),
-        ("own", ("", listed(base + _OWN_WEIGHTS))),
-    ]:
-        for index, (name, label) in enumerate(weights.items()):
-            labels[name] = label
-            label = label if not layer or "/" in label else f"{layer}/{label}"
-            contents.notes[name] = Note(label=label, address=f"listed:{rank}/{index}")
+    labels = add_layers(contents, weighted, own=listed(base + _OWN_WEIGHTS))
     settings = config.optimizer(config.dig(about, "training_config", "optimizer_config"))
-    if settings.hyperparameters:
-        contents.hyperparameters[_OPTIMIZER] = settings.hyperparameters
-    variables = listed("optimizer_weights")
-    kind = settings.kind or kinds.from_labels(variables.values(), labels.values())
-    _add_optimizer(contents, variables, labels, kind)
+    add_optimizer(contents, listed("optimizer_weights"), labels, settings)
     if absent:  # people cut the last layer out of these files by hand
         warn(f"{where} lists {some(absent)}, and has no data for them.")
     contents.tensors = {name: tensors[name] for name in (*contents.notes, *tensors)}
     return contents
 
 
-def _add_optimizer(
-    contents: Contents, variables: dict[str, str], weights: dict[str, str], kind: str | None
+def add_layers(contents: Contents, layers: list[tuple[str, Labelled]], own: Labelled) -> Labelled:
+    """Takes the layers that have weights, by name and in order, and the model's own weights."""
+    labels: Labelled = {}
+    for rank, (layer, weights) in [*enumerate(layers), ("own", ("", own))]:
+        for index, (name, label) in enumerate(weights.items()):
+            labels[name] = label
+            label = label if not layer or "/" in label else f"{layer}/{label}"
+            contents.notes[name] = Note(label=label, address=f"listed:{rank}/{index}")
+    return labels
+
+
+def add_optimizer(
+    contents: Contents, variables: Labelled, weights: Labelled, settings: config.OptimizerConfig
 ) -> None:
+    if settings.hyperparameters:
+        contents.hyperparameters[_OPTIMIZER] = settings.hyperparameters
+    kind = settings.kind or kinds.from_labels(variables.values(), weights.values())
     tensors, own = contents.tensors, Note("state", optimizer=_OPTIMIZER, kind=kind)
     labels = keras_slots.Labels((label, name) for name, label in weights.items())
     slots: dict[str, tuple[str | None, str | None]] = {}
@@ -109,9 +114,9 @@ def _add_optimizer(
 
 
 def _by_order(
-    contents: Contents, slots: dict[str, str], weights: dict[str, str], kind: str | None
+    contents: Contents, slots: Labelled, weights: Labelled, kind: str | None
 ) -> dict[str, tuple[str | None, str | None]]:
-    """Standalone Keras did not name a slot for its weight. Both arguments give labels."""
+    """Standalone Keras did not name a slot for its weight."""
     tensors, about = contents.tensors, contents.metadata["keras"]
     trainable = [name for name in weights if not keras_slots.STATISTIC.search(weights[name])]
     frozen = {
