@@ -10,7 +10,7 @@ from helpers import RUN, command, damage, python, random, snapshot
 
 import weightpack as wp
 
-COMMANDS = ["convert", "ls", "verify", "diff", "average", "prune", "projector", "summaries"]
+COMMANDS = ["convert", "ls", "show", "verify", "diff", "average", "prune", "projector", "summaries"]
 
 
 @pytest.mark.parametrize("name", COMMANDS)

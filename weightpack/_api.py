@@ -82,12 +82,14 @@ def convert(
     format: str | None = None,
     overwrite: bool = False,
     compress: bool = False,
+    metadata: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
     **edits: Unpack[Edits],
 ) -> None:
     """Stream a source into another format, a chunk at a time. It takes the keywords of `edit`.
 
+    `metadata` is added to the source's own.
     With an `executor`, its workers read and write the tensors of a directory destination.
     """
     location = locate(destination, storage_options)
@@ -95,6 +97,9 @@ def convert(
     format = writing.choose(location, format, options)
     with opened(source, storage_options) as contents:
         edited = _edits.apply(contents, **edits).contents
+        if metadata is not None:
+            edited = labelled(edited, None, metadata)
+            writing.warn_of_lost_metadata(location, format, metadata)
         writing.write(progress.watched(edited), location, format, options)
 
 

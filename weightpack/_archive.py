@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +18,8 @@ from weightpack._core.tensor import Tensor
 from weightpack._storage import Location
 
 _Value = TypeVar("_Value")
+
+_COMPARED_NAMES, _COMPARED_CHARACTERS = 500, 100
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class Archive(_ByName[Array]):
         self.close()
 
     def __getitem__(self, name: str) -> Array:
-        tensor = _look_up(self._contents, name)
+        tensor = look_up(self._contents, name)
         tensor.announce()
         return tensor.read()
 
@@ -120,20 +123,42 @@ class Archive(_ByName[Array]):
     def __repr__(self) -> str:
         return f"<Archive of {len(self):,} tensors from {self._contents.origin}>"
 
+    def _repr_html_(self) -> str:
+        from weightpack._core import html_tables
+
+        def row(name: str, info: TensorInfo) -> tuple[str, ...]:
+            role = " ".join(filter(None, (info.role, info.slot)))
+            return name, info.dtype_name, str(info.shape), f"{info.size:,}", role
+
+        step = "" if self.step is None else f", step {self.step}"
+        caption = f"{len(self):,} tensors from {self._contents.origin}{step}"
+        header = ("name", "dtype", "shape", "parameters", "role")
+        return html_tables.table(caption, header, starmap(row, self.info.items()), len(self))
+
 
 class _Infos(_ByName[TensorInfo]):
     def __getitem__(self, name: str) -> TensorInfo:
-        tensor, note = _look_up(self._contents, name), self._contents.note(name)
+        tensor, note = look_up(self._contents, name), self._contents.note(name)
         return TensorInfo(
             tensor.dtype.name, tensor.shape, note.role, note.variable, note.slot, tensor.nbytes
         )
 
 
-def _look_up(contents: Contents, name: str) -> Tensor:
+def look_up(contents: Contents, name: str) -> Tensor:
     if name not in contents.tensors:
-        import difflib
-
-        close = difflib.get_close_matches(str(name), list(contents.tensors)[:2000], cutoff=0.5)
+        close = _close_names(str(name), contents.tensors)
         hint = f"Did you mean {some(close)}?" if close else "List them with: weightpack ls"
         raise NoSuchTensorError(f"{contents.origin} has no tensor {name!r}. {hint}")
     return contents.tensors[name]
+
+
+def _close_names(name: str, names: Iterable[str]) -> list[str]:
+    import difflib
+    import heapq
+
+    # difflib is slow, so it sees only the names that have the most pieces of this one.
+    pieces = {name[start : start + 3] for start in range(min(len(name), _COMPARED_CHARACTERS))}
+    likely = heapq.nlargest(
+        _COMPARED_NAMES, names, key=lambda other: sum(piece in other for piece in pieces)
+    )
+    return difflib.get_close_matches(name, likely, cutoff=0.5)

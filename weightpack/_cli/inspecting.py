@@ -3,102 +3,120 @@
 import math
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import click
 
-from weightpack import _api
+from weightpack import _api, _edits
 from weightpack._archive import Archive
-from weightpack._cli import options, output
+from weightpack._cli import listing, options, output
 from weightpack._compare.difference import Change
 from weightpack._compare.statistics import Statistics, measure
 from weightpack._core import plain_json, progress
-from weightpack._core.contents import ROLES, Contents
-from weightpack._core.errors import UsageError
-from weightpack._runs.steps import steps_of
+from weightpack._core.errors import UsageError, WeightpackError
+from weightpack._runs.steps import Steps, steps_of
 from weightpack._sources import opened
-from weightpack._storage import StorageOptions
+from weightpack._storage import StorageOptions, locate
 from weightpack._traces import comparison, trace
 
-_MOST_STEPS = 30
+_STEPS_WITH_METRICS = 5
 
 
 @click.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--tree", is_flag=True, help="Show the hierarchy, with slots and repeats folded.")
+@click.option("--depth", type=click.IntRange(min=1), metavar="N", help="A tree of N levels.")
+@options.include
+@options.exclude
+@options.no_optimizer
 @options.as_json
 @click.option("--stats", is_flag=True, help="Read the data: min, max, mean, deviation, NaN, inf.")
 @options.storage
 def ls(
-    sources: tuple[str, ...], as_json: bool, stats: bool, storage_options: StorageOptions
+    sources: tuple[str, ...],
+    tree: bool,
+    depth: int | None,
+    as_json: bool,
+    stats: bool,
+    storage_options: StorageOptions,
+    **selection: Any,
 ) -> None:
     """List the tensors, with totals by role, without reading them.
 
-    For a run's folder, it lists the newest step and names the others.
+    For a run's folder, it lists the newest step and names the others. On a terminal, the list
+    is fitted to the width and followed by the metadata. Piped, each name is whole.
 
     \b
     Examples:
-      weightpack ls run/
-      weightpack ls model.npz --stats
+      weightpack ls run/ --tree
+      weightpack ls model.npz --stats --include 'encoder/*'
     """
+    tree = tree or depth is not None
+    if tree and as_json:
+        raise click.UsageError("--json lists every tensor, so it takes no --tree or --depth.")
     steps: list[int] = []
     statistics: dict[str, Statistics] = {}
-    with opened(sources, storage_options) as contents, output.progress_bar("Reading"):
+    with opened(sources, storage_options) as whole, output.progress_bar("Reading"):
+        contents = _edits.apply(whole, **selection).contents
         with suppress(UsageError):  # several runs share the folder
             steps = [step for step, _ in steps_of(sources[0], None, storage_options)]
         if stats:
             contents.announce()
             statistics = {n: measure(t) for n, t in progress.watched(contents).tensors.items()}
     if as_json:
-        output.as_json(_listing(contents, steps, statistics))
+        listing.as_json(contents, steps, statistics)
+        return
+    if tree:
+        listing.as_tree(contents, statistics, depth)
     else:
-        _show_tensors(contents, statistics)
-        _show_totals(contents, steps)
-
-
-def _listing(contents: Contents, steps: list[int], statistics: dict[str, Statistics]) -> Any:
-    tensors = []
-    for name, tensor in contents.tensors.items():
-        role, variable, slot = contents.note(name)[:3]
-        entry = {"name": name, "dtype": tensor.dtype.name, "shape": tensor.shape, "role": role}
-        entry |= {"variable": variable, "slot": slot, "nbytes": tensor.nbytes}  # type: ignore[dict-item]
-        tensors.append(entry | (plain_json.pack(statistics[name]._asdict()) if statistics else {}))
-    about = {"format": contents.format, "step": contents.step, "steps": steps}
-    return about | {"metadata": plain_json.pack(contents.metadata), "tensors": tensors}
-
-
-def _show_tensors(contents: Contents, statistics: dict[str, Statistics]) -> None:
-    extra = Statistics._fields if statistics else ()
-    rows = [("name", "dtype", "shape", "parameters", "size", *extra, "role")]
-    for name, tensor in contents.tensors.items():
-        note, found = contents.note(name), statistics.get(name)
-        role = " ".join(
-            filter(None, (note.role, note.slot, note.variable and f"of {note.variable}"))
+        listing.as_list(contents, statistics)
+    listing.totals(contents, steps)
+    if tree or output.terminal_width():
+        has_history = len(steps) > 1 and "metrics" in contents.metadata
+        listing.metadata(
+            contents, _last_metrics(sources[0], storage_options) if has_history else {}
         )
-        figures = (*map(output.number, found[:4]), str(found.nan), str(found.inf)) if found else ()
-        sizes = (f"{math.prod(tensor.shape):,}", output.size(tensor.nbytes))
-        rows.append((name, tensor.dtype.name, str(tensor.shape), *sizes, *figures, role))
-    output.table(rows, right=range(3, 5 + len(extra)))
 
 
-def _show_totals(contents: Contents, steps: list[int]) -> None:
-    groups = {role: names for role in ROLES if (names := contents.named(role))}
-    rows = []
-    for title, names in (*groups.items(), ("total", list(contents.tensors))):
-        tensors = [contents.tensors[name] for name in names]
-        parameters = output.counted(sum(math.prod(tensor.shape) for tensor in tensors), "parameter")
-        size = output.size(sum(tensor.nbytes for tensor in tensors))
-        rows.append((title, output.counted(len(names), "tensor"), parameters, size))
-    output.say("")
-    output.table(rows, right=(1, 2, 3))
-    step = "" if contents.step is None else f", step {contents.step}"
-    output.say(f"{contents.origin}: {contents.format}{step}")
-    if len(steps) > 1:
-        shown = ["..."] * (len(steps) > _MOST_STEPS) + list(map(str, steps[-_MOST_STEPS:]))
-        output.say(f"The run has {len(steps):,} steps: {', '.join(shown)}")
-    if "average" in groups:
-        output.say(
-            "It has moving averages, which often score better: convert --use-ema takes them."
+def _last_metrics(folder: str, storage_options: StorageOptions) -> dict[int, dict[str, Any]]:
+    steps = Steps(locate(folder, storage_options), None)
+    try:
+        last = steps.look(
+            lambda run: steps.readable(run, islice(run.newest_first(), _STEPS_WITH_METRICS))
         )
+    except WeightpackError:  # an older step's trouble is no reason to fail the listing
+        return {}
+    return {checkpoint.step: checkpoint.metrics for checkpoint in last}
+
+
+@click.command()
+@click.argument("source")
+@click.argument("tensor")
+@click.argument("cut", metavar="[SLICE]", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Print every value, however many.")
+@options.storage
+def show(
+    source: str,
+    tensor: str,
+    cut: tuple[str, ...],
+    everything: bool,
+    storage_options: StorageOptions,
+) -> None:
+    """Print a tensor's values and statistics.
+
+    A SLICE is written as in NumPy, with whole numbers, ranges and '...'. It may also be joined to
+    the name. On a terminal, a histogram follows.
+
+    \b
+    Examples:
+      weightpack show run/ net/fc1/bias
+      weightpack show run/ net/fc1/kernel '[0, :4]'
+    """
+    from weightpack._cli import values
+
+    with opened(source, storage_options) as contents:
+        values.show(contents, tensor, " ".join(cut), everything)
 
 
 @click.command()

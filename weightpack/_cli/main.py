@@ -28,7 +28,7 @@ def weightpack() -> None:
 
     \b
     Examples:
-      weightpack ls run/
+      weightpack ls run/ --tree
       weightpack convert run/ model.npz
       weightpack convert model.npz out/model.ckpt
 
@@ -38,7 +38,7 @@ def weightpack() -> None:
 
 for command in (
     *(writing.convert, writing.average),
-    *(inspecting.ls, inspecting.verify, inspecting.diff),
+    *(inspecting.ls, inspecting.show, inspecting.verify, inspecting.diff),
     *(runs.prune, runs.projector, runs.summaries),
 ):
     weightpack.add_command(command)

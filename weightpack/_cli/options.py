@@ -47,3 +47,6 @@ format = click.option(
     metavar="FORMAT",
     help="directory, npz, h5, safetensors or checkpoint, whatever the destination's ending.",
 )
+include = click.option("--include", metavar="GLOB", multiple=True, help="Keep only these tensors.")
+exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out these tensors.")
+no_optimizer = click.option("--no-optimizer", is_flag=True, help="Keep only weights and averages.")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,11 +10,13 @@ from typing import Any
 
 import click
 
+from weightpack._cli import fitting
 from weightpack._core import progress
 from weightpack._core.errors import printable
 
 _WORTH_A_BAR = 64 << 20
 _WIDEST_PADDING = 120
+_PIPED_WIDTH, _USUAL_WIDTH = 100, 80
 
 
 def say(text: str) -> None:
@@ -38,6 +41,42 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*cells, strict=True)]
     layout = "  ".join(f"{{:{'>' if n in right else '<'}{w}}}" for n, w in enumerate(widths))
     _write("".join(f"{layout.format(*row).rstrip()}\n" for row in cells))
+
+
+def fitted_table(
+    rows: fitting.Rows, right: Collection[int], spare: Sequence[int] = (), shorten: bool = False
+) -> None:
+    """`table`, but on a terminal it is laid out by `fitting.table`."""
+    if width := terminal_width():
+        cells = [list(map(printable, row)) for row in rows]
+        paragraph(*fitting.table(cells, right, spare, width, shorten))
+    else:
+        table(rows, right)
+
+
+def paragraph(*lines: str) -> None:
+    """`say`, but on a terminal long lines are wrapped."""
+    shown = list(map(printable, lines))
+    if width := terminal_width():
+        shown = [part.rstrip() for line in shown for part in fitting.wrapped(line, width, 2)]
+    _write("".join(f"{line}\n" for line in shown))
+
+
+def terminal_width() -> int | None:
+    """None if the results go to a pipe or a file."""
+    if not os.isatty(1):
+        return None
+    import shutil
+
+    return shutil.get_terminal_size().columns or _USUAL_WIDTH
+
+
+def line_width() -> int:
+    return terminal_width() or _PIPED_WIDTH
+
+
+def glyph(drawn: str, plain: str) -> str:
+    return drawn if getattr(sys.stdout, "encoding", "").lower().startswith("utf") else plain
 
 
 def as_json(value: Any) -> None:

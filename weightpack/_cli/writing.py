@@ -1,11 +1,14 @@
 """The commands that write an archive."""
 
+import os
+import warnings
 from typing import Any
 
 import click
 
 from weightpack import _api, _edits
 from weightpack._cli import options, output
+from weightpack._core.errors import WeightpackError
 from weightpack._formats import writing
 from weightpack._formats.stored import WriteOptions
 from weightpack._sources import opened
@@ -20,9 +23,9 @@ from weightpack._storage import StorageOptions, locate
 @options.compress
 @click.option("-n", "--dry-run", is_flag=True, help="Show what would become of each tensor.")
 @click.option("--use-ema", is_flag=True, help="Put each moving average in its weight's place.")
-@click.option("--include", metavar="GLOB", multiple=True, help="Keep only these tensors.")
-@click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out these tensors.")
-@click.option("--no-optimizer", is_flag=True, help="Keep only weights and averages.")
+@options.include
+@options.exclude
+@options.no_optimizer
 @click.option("--clean-names", is_flag=True, help="Make names readable.")
 @click.option(
     "--rename",
@@ -31,8 +34,17 @@ from weightpack._storage import StorageOptions, locate
     callback=options.pairs,
     help="Rename whole leading components.",
 )
-@click.option("--rules", metavar="FILE", help="JSON rules: regex renames, drops and changes of shape.")
+@click.option(
+    "--rules", metavar="FILE", help="JSON rules: regex renames, drops and changes of shape."
+)
 @click.option("--dtype", metavar="TYPE", help="Cast weights to float16, bfloat16 or float32.")
+@click.option(
+    "--metadata",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=options.pairs,
+    help="Add this text to the metadata. A TensorFlow checkpoint can't hold any.",
+)
 @options.storage
 def convert(
     sources: tuple[str, ...],
@@ -41,6 +53,7 @@ def convert(
     format: str | None,
     compress: bool,
     dry_run: bool,
+    metadata: dict[str, str],
     storage_options: StorageOptions,
     **edits: Any,
 ) -> None:
@@ -56,8 +69,12 @@ def convert(
       weightpack convert run/ small.npz --no-optimizer --dtype float16
       weightpack convert model.npz out/model.ckpt --rename net=encoder
     """
+    if "" in metadata:
+        raise click.BadParameter("expected KEY=VALUE, found no key", param_hint="'--metadata'")
     if dry_run:
-        writing.choose(locate(destination, storage_options), format, WriteOptions(True, compress))
+        location = locate(destination, storage_options)
+        format = writing.choose(location, format, WriteOptions(True, compress))
+        writing.warn_of_lost_metadata(location, format, metadata)
         _show_fates(sources, storage_options, edits)
         return
     with output.progress_bar("Converting"):
@@ -67,9 +84,24 @@ def convert(
             format=format,
             overwrite=force,
             compress=compress,
+            metadata=metadata,
             storage_options=storage_options,
             **edits,
         )
+    if os.isatty(2) or os.isatty(1):
+        (output.tell if os.isatty(2) else output.say)(_written(destination, storage_options))
+
+
+def _written(destination: str, storage: StorageOptions) -> str:
+    """Goes by the destination's own header, since a format may leave bookkeeping out."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with opened(destination, storage) as found:
+                count = output.counted(len(found.tensors), "tensor")
+                return f"Wrote {count}, {output.size(found.nbytes)}, to {found.origin}"
+    except (WeightpackError, OSError):  # the right to write there is no right to read
+        return f"Wrote {locate(destination, storage)}"
 
 
 def _show_fates(sources: tuple[str, ...], storage: StorageOptions, edits: dict[str, Any]) -> None:
@@ -91,8 +123,9 @@ def _show_fates(sources: tuple[str, ...], storage: StorageOptions, edits: dict[s
                 action = "rename" if new is old else "change"
                 rows.append((action, name, old.describe(), f"-> {new_name}", new.describe()))
         output.table(rows)
+        total = output.counted(len(before.tensors), "tensor")
         output.say(
-            f"Would write {len(after.tensors):,} of {output.counted(len(before.tensors), 'tensor')}, "
+            f"Would write {len(after.tensors):,} of {total}, "
             f"{output.size(after.nbytes)} of {output.size(before.nbytes)}."
         )
 
@@ -110,7 +143,7 @@ def _show_fates(sources: tuple[str, ...], storage: StorageOptions, edits: dict[s
 @options.force
 @options.format
 @options.compress
-@click.option("--no-optimizer", is_flag=True, help="Keep only weights and averages.")
+@options.no_optimizer
 @options.storage
 def average(
     sources: tuple[str, ...],

@@ -1,7 +1,7 @@
 """Tells a destination's format by its ending, and writes it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ class Writer(NamedTuple):
     write: Callable[[Contents, Location, WriteOptions], None]
     is_one_file: bool = True
     compresses: bool = False
+    holds_metadata: bool = True
 
 
 WRITERS = {
@@ -27,7 +28,9 @@ WRITERS = {
     "npz": Writer(r"\.npz", npz.write, compresses=True),
     "h5": Writer(r"\.h5|\.hdf5", h5.write, compresses=True),
     "safetensors": Writer(r"\.safetensors", safetensors.write),
-    "checkpoint": Writer(r"\.ckpt(-\d+)?", bundle_writer.write, is_one_file=False),
+    "checkpoint": Writer(
+        r"\.ckpt(-\d+)?", bundle_writer.write, is_one_file=False, holds_metadata=False
+    ),
 }
 _SPLIT_CHARACTER = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 _SYNONYMS = {"dir": "directory", "hdf5": "h5", "ckpt": "checkpoint", "tensorflow": "checkpoint"}
@@ -74,12 +77,24 @@ def choose(destination: Location, requested: str | None, options: WriteOptions) 
 
 def write(contents: Contents, destination: Location, format: str, options: WriteOptions) -> None:
     _check_readable(contents, destination)
-    if destination.name.endswith(".weights.h5"):
-        warn(f"{destination} is not in Keras's layout: load it with weightpack.tf.restore.")
+    if destination.name.lower().endswith(".weights.h5"):
+        warn(
+            f"{destination} is not in Keras's layout, so model.load_weights can't read it. For a "
+            "file that it can, build the model, call weightpack.keras.restore(source, model), and "
+            "then model.save_weights(path). In Keras 2, use weightpack.tf.restore."
+        )
     writer = WRITERS[format]
     # One file is committed by one rename, so its writers have no need to take turns.
     with nullcontext() if writer.is_one_file else destination.exclusive():
         writer.write(contents, destination, options)
+
+
+def warn_of_lost_metadata(destination: Location, format: str, keys: Collection[str]) -> None:
+    if keys and not WRITERS[format].holds_metadata:
+        warn(
+            f"{destination}: a {format} can't hold metadata, so it won't have {some(keys)}. "
+            "To keep that, write .npz, .h5, .safetensors or a directory."
+        )
 
 
 def _check_readable(contents: Contents, destination: Location) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from weightpack._core import html_tables
 from weightpack._core.errors import WeightpackError, printable
 
 Row = tuple[str, str, str]
@@ -69,6 +70,10 @@ class Report:
         return "\n".join([self._summary(), *map(str.rstrip, lines)])
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        rows = self._rows()
+        return html_tables.table(self._summary(), ("status", "name", "detail"), rows, len(rows))
 
 
 class RestoreError(WeightpackError, ValueError):
