@@ -105,7 +105,7 @@ def test_a_folder_with_only_a_tar_file_names_it(tmp_path):
     ("content", "seems"),
     [
         (b"", "empty"),
-        (b"\x1c\0\0\0TFL3", "TFLite"),
+        (b"GGUF\3\0\0\0", "GGUF"),
         (b"<!DOCTYPE html>", "web page"),
         (b"hi", "no format"),
     ],

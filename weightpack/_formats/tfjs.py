@@ -61,7 +61,7 @@ class _Group(File):
     def misfit(self, expected: str) -> DamagedError:
         """All shards but the last have one size as a rule, so those of a rare size come first."""
         counts = Counter(shard.size for shard in self._shards)
-        shards = sorted(reversed(self._shards), key=lambda shard: counts[shard.size])
+        shards = sorted(self._shards, key=lambda shard: -counts[shard.size])[::-1]
         sizes = some([f"{shard.location.name}: {shard.size:,}" for shard in shards])
         return damaged(
             self, f"expected {expected} bytes in its shards, found {self.size:,} ({sizes})"
