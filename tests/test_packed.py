@@ -170,6 +170,27 @@ def test_a_tar_file_cut_between_members(tmp_path):
         wp.open(source)
 
 
+@pytest.mark.parametrize("kind", ["tar:gz", "tar:bz2", "tar:xz"])
+def test_damage_anywhere_in_compressed_data(tmp_path, kind):
+    source = pack(tmp_path / "p", kind, {"m": safetensors.numpy.save(A)})
+    whole = source.read_bytes()
+    for at in range(len(whole) - 6, 30, -17):
+        for data in (whole[:at], whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]):
+            source.write_bytes(data)
+            with refused("damaged or incomplete"):
+                wp.open(source)
+
+
+def test_a_restore_from_a_file_object(tmp_path):
+    torch = pytest.importorskip("torch")
+    import weightpack.torch
+
+    saved, model = torch.nn.Linear(2, 3), torch.nn.Linear(2, 3)
+    wp.save(tmp_path / "in/m.npz", weightpack.torch.capture(saved))
+    weightpack.torch.restore(Trickle(pack(tmp_path / "p", "zip", files(tmp_path / "in"))), model)
+    assert torch.equal(model(torch.ones(2)), saved(torch.ones(2)))
+
+
 def test_the_checksum_of_a_zip_guards_a_format_that_has_none(tmp_path):
     source = pack(tmp_path / "p", "zip:stored", {"m": safetensors.numpy.save(B)})
     assert wp.verify(source).has_checksums
