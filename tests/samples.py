@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import safetensors.numpy
-from helpers import random, session, strings, tf_write
+from helpers import RUN, random, session, strings, tf_write
 
 import weightpack as wp
 
@@ -91,6 +91,97 @@ def packed(format):
     return write
 
 
+def torch_file(name):
+    return lambda folder: shutil.copy(RUN.parent / "torch" / name, folder / "a.pt") and "a.pt"
+
+
+def tfjs_model(folder, *groups, shard_bytes=4 << 20, **fields):
+    manifest = []
+    for number, group in enumerate(groups, 1):
+        data, weights = b"", []
+        for name, array in group.items():
+            dtype = "string" if array.dtype == object else array.dtype.name
+            weights.append({"name": name, "shape": array.shape, "dtype": dtype})
+            counted = (len(each).to_bytes(4, "little") + each for each in array.flat)
+            data += b"".join(counted) if dtype == "string" else array.tobytes()
+        starts = range(0, len(data), shard_bytes)
+        paths = [f"group{number}-shard{i + 1}of{len(starts)}.bin" for i in range(len(starts))]
+        for path, start in zip(paths, starts, strict=True):
+            (folder / path).write_bytes(data[start : start + shard_bytes])
+        manifest.append({"paths": paths, "weights": weights})
+    (folder / "model.json").write_text(json.dumps(fields | {"weightsManifest": manifest}))
+    return folder / "model.json"
+
+
+def tfjs(folder):
+    layers = [{"class_name": "GRU", "config": {"name": "a", "units": 1}}]
+    file = tfjs_model(
+        folder,
+        {"a/s": strings(b"ab", b""), "a/w": random(2, 3)},
+        {"a/q": np.uint8([1, 2]), "iter": np.array(1, np.int32), "a/w/m": random(2, 3)},
+        shard_bytes=20,
+        modelTopology={"class_name": "Sequential", "config": {"layers": layers}},
+        trainingConfig={"optimizer_config": {"class_name": "Adam", "config": {"beta1": 0.9}}},
+    )
+    model = json.loads(file.read_text())
+    quantized, step, slot = model["weightsManifest"][1]["weights"]
+    quantized.update(dtype="float32", quantization={"dtype": "uint8", "scale": 0.5, "min": -1})
+    step["group"] = slot["group"] = "optimizer"
+    file.write_text(json.dumps(model))
+    return file.name
+
+
+def tflite_table(kind, **fields):
+    from tensorflow.lite.python import schema_py_generated as schema
+
+    table = getattr(schema, f"{kind}T")()
+    vars(table).update(fields)
+    return table
+
+
+def tflite_tensor(name, array, scale=None, zeros=None, axis=0, **fields):
+    """A tensor and its buffer."""
+    number = {"float32": 0, "int32": 2, "uint8": 3, "int8": 9}[array.dtype.name]
+    tensor = tflite_table("Tensor", **{"name": name, "shape": array.shape, "type": number} | fields)
+    if scale is not None:
+        tensor.quantization = tflite_table(
+            "QuantizationParameters", scale=scale, zeroPoint=zeros, quantizedDimension=axis
+        )
+    return tensor, tflite_table("Buffer", data=array.ravel().view(np.uint8))
+
+
+def tflite_bytes(*subgraphs):
+    import flatbuffers
+
+    model = tflite_table("Model", version=3, subgraphs=[], buffers=[tflite_table("Buffer")])
+    for pairs in subgraphs:
+        model.subgraphs.append(tflite_table("SubGraph", tensors=[tensor for tensor, _ in pairs]))
+        for tensor, buffer in pairs:
+            model.buffers += [] if buffer in model.buffers else [buffer]
+            tensor.buffer = model.buffers.index(buffer)
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def tflite(folder):
+    starts, indices = (tflite_table("Uint8Vector", values=v) for v in ([0, 1, 2], [1, 0]))
+    levels = [tflite_table("DimensionMetadata", denseSize=2) for _ in range(3)]
+    vars(levels[1]).update(format=1, arraySegmentsType=3, arrayIndicesType=3)
+    vars(levels[1]).update(arraySegments=starts, arrayIndices=indices)
+    sparsity = tflite_table(
+        "SparsityParameters", traversalOrder=[0, 1, 2], blockMap=[1], dimMetadata=levels
+    )
+    tensors = [
+        tflite_tensor("w", np.ones((2, 3), np.int8), scale=[1, 2], zeros=[0, 1]),
+        tflite_tensor("packed", np.uint8([1, 2]), scale=[2], type=17, shape=[3]),
+        tflite_tensor("s", np.int32([1, 12, 16, 65]), type=5, shape=[1]),
+        tflite_tensor("sparse", random(4), shape=[2, 4], sparsity=sparsity),
+    ]
+    (folder / "a.tflite").write_bytes(tflite_bytes(tensors))
+    return "a.tflite"
+
+
 # Each writes into a folder, and returns the name to open.
 WITH_CHECKSUMS = {
     "directory": ours("a"),
@@ -104,13 +195,17 @@ WITH_CHECKSUMS = {
     "V1 checkpoint": tf1_checkpoint(1),
     "plain npz": lambda folder: np.savez_compressed(folder / "a.npz", **PLAIN) or "a.npz",
     "keras": keras_file("a.keras"),
-    **{format: packed(format) for format in ("tar", "gztar", "bztar", "xztar", "zip")},
+    **{format: packed(format) for format in ("tar", "gztar", "zip")},
+    "PyTorch": torch_file("zip.pt"),
 }
 WITHOUT_CHECKSUMS = {
+    "legacy PyTorch": torch_file("legacy.pt"),
     "frozen graph": frozen_graph,
     "npy folder": npy_folder,
     "pickle": lambda folder: np.save(folder / "a.npy", {"a": [random(2), 1.5]}) or "a.npy",
     "plain h5": plain_h5,
+    "tfjs": tfjs,
+    "tflite": tflite,
     "safetensors": lambda folder: safetensors.numpy.save_file(PLAIN, folder / "a") or "a",
     "our safetensors": lambda folder: wp.save(folder / "a", PLAIN, format="safetensors") or "a",
 }

@@ -208,12 +208,6 @@ def test_nothing_is_assigned_unless_all_fits():
     assert (report.loaded, len(optimizer.state)) == (["0.weight", "0.bias"], 0)
 
 
-def test_a_pt_file_is_named(tmp_path):
-    torch.save(mlp().state_dict(), tmp_path / "model.pt")
-    with refused("PyTorch file"):
-        wp.open(tmp_path / "model.pt")
-
-
 def test_state_follows_a_rename_and_is_never_dropped_silently():
     wrapped, module = nn.ModuleDict({"module": mlp()}), mlp()
     optimizer, other = (torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (wrapped, module))

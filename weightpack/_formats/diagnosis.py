@@ -7,8 +7,8 @@ from weightpack._storage import File
 
 LARGEST_PLACEHOLDER = 1024
 
-_TORCH = (
-    "a PyTorch file or another pickle, which could run code",
+_PICKLE = (
+    "a pickle that torch.save did not write, which could run code",
     "If you trust it, load it yourself, and pass its tensors to weightpack.save.",
 )
 _SIGNATURES = {
@@ -16,8 +16,7 @@ _SIGNATURES = {
         "compressed with Zstandard, 7-Zip or RAR",
         "Unpack it, and open what comes out.",
     ),
-    rb"\x80[\x02-\x05]|\(dp\d|\(lp\d": _TORCH,
-    rb"....TFL3": ("a TFLite model", "Open the SavedModel or Keras file that it was made from."),
+    rb"\x80[\x02-\x05]|\(dp\d|\(lp\d": _PICKLE,
     rb"GGUF": ("a GGUF model", "Open the checkpoint that it was made from."),
     rb"\x08[\x01-\x14][\x12\x3a]": (
         "an ONNX model, or a saved_model.pb under another name",

@@ -13,12 +13,15 @@ from weightpack._formats import (
     safetensors,
     shards,
     tars,
+    tfjs,
+    tflite,
     zips,
 )
 from weightpack._formats.keras import legacy, package, store
 from weightpack._formats.reader import Marker, Members, Packing, Reader, Signature
 from weightpack._formats.stored import ZipMember
 from weightpack._formats.tensorflow import graph, object_graph, saved_model, state_file, table, v1
+from weightpack._formats.torch import files as torch_files
 from weightpack._roles import naming
 from weightpack._storage import File, Location
 
@@ -102,6 +105,14 @@ READERS = (
         signature=Signature(lambda file, head: head.startswith(npy.MAGIC), npy.read),
     ),
     Reader(
+        "PyTorch files",
+        endings=(".pt", ".pth"),
+        signature=Signature(
+            lambda file, head: torch_files.is_legacy(head), torch_files.read_legacy
+        ),
+        members=Members(torch_files.is_zip, torch_files.read_zip),
+    ),
+    Reader(
         "safetensors",
         endings=(".safetensors",),
         signature=Signature(lambda file, head: safetensors.matches(head), safetensors.read),
@@ -136,6 +147,12 @@ READERS = (
         "",
         endings=(".weights.json",),
         signature=Signature(lambda file, head: shards.matches(head), shards.read),
+    ),
+    Reader("TensorFlow.js", signature=Signature(lambda file, head: tfjs.matches(head), tfjs.read)),
+    Reader(
+        "TFLite",
+        endings=(".tflite",),
+        signature=Signature(lambda file, head: tflite.matches(head), tflite.read),
     ),
     Reader("", signature=Signature(lambda file, head: hdf5.follows_user_block(head), _read_hdf5)),
     Reader("tar", packing=Packing(tars.matches, tars.unpack)),

@@ -1,4 +1,4 @@
-"""A JSON index whose `weight_map` names the files of one model: Keras's, or safetensors."""
+"""A JSON index whose `weight_map` names the files of one model: Keras, safetensors or PyTorch."""
 
 import re
 from contextlib import suppress
@@ -9,6 +9,7 @@ from weightpack._core.errors import NotFoundError, UsageError, WeightpackError, 
 from weightpack._core.tensor import Tensor
 from weightpack._formats import diagnosis, hdf5, safetensors
 from weightpack._formats.keras import store
+from weightpack._formats.torch import files as torch_files
 from weightpack._roles import naming
 from weightpack._storage import File
 
@@ -32,9 +33,9 @@ def read(index: File) -> Contents:
     for name, expected in files.items():
         file = _shard(index, name, expected)
         diagnosis.refuse_placeholder(file)
-        if safetensors.matches(file.peek(0, 16)):
-            parts.append(safetensors.read(file))
-            found = parts[-1].tensors
+        if part := _flat(file):
+            parts.append(part)
+            found = part.tensors
         else:
             region, is_keras = hdf5.Region(file, 0, file.size), True
             with region.opened() as root:
@@ -48,13 +49,21 @@ def read(index: File) -> Contents:
         raise damaged(index, f"it lists {some(absent)}, which none of its shards holds")
     if is_keras:
         return store.describe(tensors, layer_names)
-    contents = Contents(tensors, format="plain safetensors")
+    is_torch = any(part.format == torch_files.FORMAT for part in parts)
+    contents = Contents(tensors, format=torch_files.FORMAT if is_torch else "plain safetensors")
+    contents.has_checksums = is_torch and all(part.has_checksums for part in parts)
     for part in parts:
         contents.notes |= layouts.stated_notes(part)
         contents.hyperparameters |= part.hyperparameters
     naming.infer(contents)
     layouts.assign(contents, layouts.known_in(parts))
     return contents
+
+
+def _flat(file: File) -> Contents | None:
+    """A shard whose tensors have the names that the index lists."""
+    is_safetensors = safetensors.matches(file.peek(0, 16))
+    return safetensors.read(file) if is_safetensors else torch_files.read(file)
 
 
 def _shard(index: File, name: str, expected: set[str]) -> File:
@@ -70,7 +79,6 @@ def _shard(index: File, name: str, expected: set[str]) -> File:
         # The Hugging Face cache has a link for each file. It may lead to the shard, and no further.
         with suppress(WeightpackError):
             file = index.location.parent.member(name, follow_links=True).open()
-            is_safetensors = safetensors.matches(file.peek(0, 16))
-            if is_safetensors and safetensors.read(file).tensors.keys() == expected:
+            if (part := _flat(file)) and part.tensors.keys() == expected:
                 return file
         raise

@@ -8,6 +8,7 @@ from weightpack._core.contents import Note
 from weightpack._core.errors import UsageError, some
 from weightpack._optimizers.families import Slot, family_of
 from weightpack._optimizers.state import OptimizerState, group_of, word_of
+from weightpack._restore import numbered
 from weightpack._restore.plan import Plan
 from weightpack._restore.target import Need
 
@@ -93,6 +94,10 @@ class Match:
         """In a `.weights.h5` file that names no optimizer, any two slots look like Adam's."""
         schemes = (address_of(note).scheme for note in self.saved.contents.notes.values())
         return self.saved.kind is None and "store" in schemes
+
+    @cached_property
+    def has_loose_state(self) -> bool:
+        return bool(numbered.loose(self.saved))
 
     def word(self, word: str | None, state: OptimizerState) -> str | None:
         """The family's word for a kind of slot, in place of one framework's."""

@@ -10,12 +10,14 @@ from weightpack._restore import (
     extras,
     inference,
     mapping,
+    numbered,
     optimizer_pairing,
     pairing,
     training,
     transforms,
     weights,
     wholeness,
+    wrapped,
 )
 from weightpack._restore.layer_values import FRAMEWORKS, LayerMatch, source_layers
 from weightpack._restore.options import Options
@@ -40,7 +42,7 @@ def restore(given: Given, target: Target, options: Options) -> Report:
             else set()
         )
         source = Source(
-            contents,
+            wrapped.with_inner_names(contents, target, options.rename),
             options.rename,
             options.layout,
             lambda name: name in scopes or split_path(name)[0] in scopes,
@@ -63,6 +65,7 @@ def _planned(source: Source, target: Target, options: Options) -> Plan:
     plan, paired = _with_weights(source, target, options)
     if options.match != "infer" and plan.report.missing and _could_be_inferred(plan):
         plan.hints.append('With match="infer", all its layers would find their places.')
+    numbered.tie(plan)
     plan.target = target.prepared(optimizer_pairing.needs(plan, states(source.contents)))
     training.plan_training(plan, paired.pairs, options.reset_optimizer)
     _name_causes(plan, paired.places)

@@ -25,7 +25,7 @@ OWN_STATE = "own_state"
 """The last component of the name of what a Keras layer saves beside its variables."""
 
 UNNAMED = re.compile(r"(^|/)[Vv]ariable(_\d+)?$")
-_WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel's and torch.compile's
+WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel's and torch.compile's
 
 
 class Source:
@@ -136,7 +136,8 @@ class Source:
             ((name, ending) for name, label in labels for ending in endings_of(label)),
             ((name, "/".join(path)) for name, (scheme, path) in addresses if scheme == "object"),
             ((name, path.removeprefix("module.")) for name, path in names),
-            ((name, _WRAPPER.sub("", path)) for name, path in names),
+            ((name, WRAPPER.sub("", path)) for name, path in names),
+            ((name, WRAPPER.sub("", label)) for name, label in labels if WRAPPER.search(label)),
             ((name, as_in_cell(path)) for name, path in names),
             ((name, f"{path}/") for name, path in (*names, *labels)),
         ]
@@ -199,7 +200,7 @@ def _renamed(
 
     def new_name(name: str) -> str:
         label = source.note(name).label or name
-        olds = (name, label, _WRAPPER.sub("", name), *neutral.get(name, ()))
+        olds = (name, label, WRAPPER.sub("", name), WRAPPER.sub("", label), *neutral.get(name, ()))
         spellings = (old for old in olds if marks(old) != old)
         return next(filter(None, map(prefixes, spellings)), name)
 
@@ -221,7 +222,7 @@ def _neutral_names(source: Contents) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     names = source.named("weight")
     for paths in (names, [source.note(name).label or name for name in names]):
-        plain = (_WRAPPER.sub("", strip_suffix(path)) for path in paths)
+        plain = (WRAPPER.sub("", strip_suffix(path)) for path in paths)
         for layer in group(zip(names, plain, strict=True)).values():
             for word, name in layer.parts.items():
                 if not isinstance(name, Third):

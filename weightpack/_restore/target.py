@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ class Optimizer(NamedTuple):
     """Whether its hyperparameters can be assigned. In a graph, they are built in."""
     schedule: Callable[[int], float] | None = None
     """Its learning rate after so many steps, if that follows a schedule that we can ask."""
+    groups: Sequence[Sequence[str | None]] = ()
+    """PyTorch's parameters, in its order. Those outside the model have no name."""
 
     @property
     def kind(self) -> str:

@@ -171,7 +171,7 @@ def _had_no_gradient(plan: Plan, match: Match, name: str) -> bool:
     """PyTorch keeps nothing for a weight until it gets its first gradient."""
     recipe = plan.recipes.get(plan.target.contents.note(name).variable or "", ABSENT)
     is_lazy = match.saved.framework == match.ours.framework == "torch"
-    return is_lazy and match.saved.weights.isdisjoint(recipe.sources)
+    return is_lazy and not match.has_loose_state and match.saved.weights.isdisjoint(recipe.sources)
 
 
 def _slot(plan: Plan, match: Match, name: str) -> Value:

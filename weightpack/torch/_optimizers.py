@@ -7,29 +7,18 @@ from typing import Any
 
 import torch
 
-State = dict[str, Any]
+from weightpack._optimizers.torch_groups import SETTING_NAMES
 
-_NAMES = {"lr": "learning_rate", "eps": "epsilon", "alpha": "rho"}
-_HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+State = dict[str, Any]
 
 
 def parameters(optimizer: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     return ((parameter, group) for group in optimizer.param_groups for parameter in group["params"])
 
 
-def hyperparameters(group: dict[str, Any]) -> dict[str, float]:
-    betas = {f"beta_{number}": beta for number, beta in enumerate(group.get("betas", ()), 1)}
-    return {
-        _NAMES.get(key, key): float(value)
-        for key, value in (group | betas).items()
-        if key not in _HOW_IT_RUNS
-        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
-    }
-
-
 def adjust(group: dict[str, Any], settings: Mapping[str, float]) -> None:
     """Assign hyperparameters, each in the type that the group has for it."""
-    keys = {ours: theirs for theirs, ours in _NAMES.items() if theirs in group}
+    keys = {ours: theirs for theirs, ours in SETTING_NAMES.items() if theirs in group}
 
     def like(present: Any, value: float) -> Any:
         if torch.is_tensor(present):

@@ -18,10 +18,9 @@ from weightpack._core.errors import UnsupportedError, UsageError, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._optimizers.families import ADAM
 from weightpack._optimizers.state import group_name
+from weightpack._optimizers.torch_groups import ADAM_WORDS, hyperparameters
 from weightpack._restore.target import Changes, Need, Optimizer, Target, named_optimizers
 from weightpack.torch import _layers, _optimizers, _running
-
-_ADAM_WORDS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
 
 
 def _no_storage(name: str) -> UsageError:
@@ -105,15 +104,15 @@ class Live(Target):
                 f"The optimizer also trains {outside} parameters outside the module, whose state "
                 "is left out. To include them, put all the parts in one torch.nn.ModuleDict."
             )
-        described = Optimizer("torch", [base.__name__ for base in type(optimizer).__mro__])
+        classes = [base.__name__ for base in type(optimizer).__mro__]
+        groups = [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+        described = Optimizer("torch", classes, groups=groups)
         is_adam = described.family is ADAM
-        self.trainers[name] = _Trainer(optimizer, prefix, trained, _ADAM_WORDS if is_adam else {})
+        self.trainers[name] = _Trainer(optimizer, prefix, trained, ADAM_WORDS if is_adam else {})
         self.optimizers[name], self.unprepared[name] = described, []
         self.given.add(name)
         for index, group in enumerate(optimizer.param_groups):
-            self.contents.hyperparameters[group_name(name, index)] = _optimizers.hyperparameters(
-                group
-            )
+            self.contents.hyperparameters[group_name(name, index)] = hyperparameters(group)
 
     def _add_state(self, owner: str, weight: str, state: Mapping[str, Any]) -> None:
         trainer = self.trainers[owner]
