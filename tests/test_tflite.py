@@ -185,3 +185,13 @@ def test_a_square_matrix_is_restored_only_with_a_transform(tmp_path, source):
         wp.keras.restore(tmp_path / source, model, rename=rename)
     wp.keras.restore(tmp_path / source, model, rename=rename, transforms={"*": np.transpose})
     np.testing.assert_array_equal(model.get_weights()[0], kernel)
+
+
+def test_nor_does_a_bare_variable_take_one(tmp_path):
+    loaded(tmp_path, tflite_bytes([tflite_tensor("w", random(4, 4))]))
+    module = tf.Module()
+    module.w = tf.Variable(tf.zeros((4, 4)), name="w")
+    with refused("TFLite's order of axes"):
+        wp.tf.restore(tmp_path / "model", module)
+    wp.tf.restore(tmp_path / "model", module, layout="given")
+    np.testing.assert_array_equal(module.w, random(4, 4))

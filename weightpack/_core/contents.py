@@ -8,9 +8,9 @@ from weightpack._core.tensor import Tensor
 
 Role = Literal["weight", "slot", "average", "state"]
 ROLES: tuple[Role, ...] = ("weight", "slot", "average", "state")
-Layout = Literal["tf", "torch", "flax", "given"]
+Layout = Literal["tf", "torch", "flax", "tflite", "given"]
 """Whose order of axes. "given" is the user's own, made by hand for the model that will load it."""
-LAYOUTS: tuple[Layout, ...] = ("tf", "torch", "flax", "given")
+LAYOUTS: tuple[Layout, ...] = ("tf", "torch", "flax", "tflite", "given")
 
 
 class Note(NamedTuple):

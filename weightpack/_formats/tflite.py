@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightpack._core import dtypes, limits
-from weightpack._core.contents import Contents, Note
+from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged
 from weightpack._core.tensor import (
@@ -192,9 +192,7 @@ def read(file: File) -> Contents:
         start, size = _span(buffer)
         file.require(start, size)
         tensors[name] = _constant(tensor, Stored(file, start, name, _BYTE, (size,)))
-    # Its order of axes is no framework's, and a restore refuses a kind that is not its layer's.
-    matrices = (name for name, tensor in tensors.items() if len(tensor.shape) > 1)
-    contents = Contents(tensors, dict.fromkeys(matrices, Note(kind="tflite")), format="TFLite")
+    contents = Contents(tensors, format="TFLite", layout="tflite")
     limits.check_expansion(file, contents.nbytes, file.size)
     return contents
 

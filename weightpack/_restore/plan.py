@@ -81,6 +81,8 @@ class Plan:
             return False
         tensors, wanted = self.source.contents.tensors, self.target.contents.tensors[name]
         dtype = dtype or tensors[value.sources[0]].dtype
+        if name not in self.transformed and any(map(self._has_tflite_axes, value.sources)):
+            value = value.refused("it has TFLite's order of axes: give a transform")
         weight = self.target.contents.note(name).variable or name
         if weight in self.resizable and is_resizing(value.shape, wanted.shape):
             return self._load_resized(name, value, dtype, weight)
@@ -91,6 +93,12 @@ class Plan:
         self.recipes[name] = value
         self.put(name, Planned(value, tensors, wanted.dtype, shape), value.sources, remark)
         return True
+
+    def _has_tflite_axes(self, tensor: str) -> bool:
+        """The order depends on the op that took the tensor, so no conversion can rely on it."""
+        source = self.source.contents
+        long_axes = sum(size > 1 for size in source.tensors[tensor].shape)
+        return source.layout_of(tensor) == "tflite" and long_axes > 1
 
     def _load_resized(self, name: str, value: Value, dtype: DType, weight: str) -> bool:
         live, layer = self.target.contents, self._in_layers.get(weight)

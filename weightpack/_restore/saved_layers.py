@@ -5,7 +5,6 @@ from typing import Any
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._formats.keras import config
-from weightpack._layouts import keras_classes
 
 # What a part of a tensor's name says of its layer.
 _TELLING_NAMES: dict[str, dict[str, float]] = {
@@ -15,7 +14,6 @@ _TELLING_NAMES: dict[str, dict[str, float]] = {
     "weight_ih": {"reset_after": 1},
     "weight_hh": {"reset_after": 1},
 }
-_WRAPPERS = ("Bidirectional", "TimeDistributed", "RNN")
 
 
 class SavedLayers:
@@ -37,20 +35,9 @@ class SavedLayers:
         path = {"listed": name, "store": note.label}.get(address_of(note).scheme) or ""
         for component in path.split("/")[:-1]:
             layer = self._layers_in(layer).get(component, layer)
-        is_backward = any(each.startswith("backward") for each in path.split("/"))
-        while config.dig(layer, "class_name") in _WRAPPERS:
-            keys = ["backward_layer"] * is_backward + ["layer", "cell"]
-            layer = next(filter(None, (config.dig(layer, "config", key) for key in keys)), None)
-        return keras_classes.described(
-            [str(config.dig(layer, "class_name"))],
-            lambda key: config.dig(layer, "config", key),
-            str(config.dig(self._about, "version")).startswith("3"),
-        )
+        return config.described(layer, path, config.dig(self._about, "version"))
 
     def _layers_in(self, model: Any) -> dict[str, Any]:
         if id(model) not in self._inner:
-            # An early Sequential's configuration is the list itself.
-            layers = config.dig(model, "config", "layers") or config.dig(model, "config")
-            listed = layers if isinstance(layers, list) else ()
-            self._inner[id(model)] = {str(config.dig(x, "config", "name")): x for x in listed}
+            self._inner[id(model)] = config.layers_by_name(model)
         return self._inner[id(model)]
