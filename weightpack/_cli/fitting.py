@@ -11,6 +11,7 @@ Rows = Sequence[Sequence[str]]
 
 _GAP = "  "
 _ROOMY, _CRAMPED = 30, 16  # widths for a column of names
+_ROOMY_IN_A_TREE = 22
 _COMPONENT = re.compile(r"[^/.]*[/.]|[^/.]+")
 _MOST_COMPONENTS = 32
 _TREE_LINES = re.compile(r"(?:[│├└|` ][─ -] )*")
@@ -90,7 +91,7 @@ def table(
         return width - sum(size + len(_GAP) for size in widths.values())
 
     for column in spare:
-        if left_over() < min(longest, _ROOMY):
+        if left_over() < min(longest, _ROOMY if shorten else _ROOMY_IN_A_TREE):
             del widths[column]
     is_stacked = left_over() < min(longest, _CRAMPED)
     room = width if is_stacked else min(longest, left_over())

@@ -10,7 +10,7 @@ import click
 
 from weightpack import _api, _edits
 from weightpack._archive import Archive
-from weightpack._cli import listing, options, output
+from weightpack._cli import options, output
 from weightpack._compare.difference import Change
 from weightpack._compare.statistics import Statistics, measure
 from weightpack._core import plain_json, progress
@@ -52,6 +52,8 @@ def ls(
       weightpack ls run/ --tree
       weightpack ls model.npz --stats --include 'encoder/*'
     """
+    from weightpack._cli import listing
+
     tree = tree or depth is not None
     if tree and as_json:
         raise click.UsageError("--json lists every tensor, so it takes no --tree or --depth.")

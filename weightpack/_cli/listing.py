@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from weightpack._cli import fitting, output, tree
+from weightpack._cli import fitting, output
 from weightpack._compare.statistics import Statistics
 from weightpack._core import plain_json
 from weightpack._core.contents import ROLES, Contents
@@ -46,6 +46,8 @@ def as_list(contents: Contents, statistics: Measured) -> None:
 
 
 def as_tree(contents: Contents, statistics: Measured, depth: int | None) -> None:
+    from weightpack._cli import tree
+
     rows = [_header(statistics)]
     for label, own, folded, is_leaf in tree.rows(contents, depth):
         first = contents.tensors[own[0]]
@@ -74,12 +76,12 @@ def _size(contents: Contents, names: Iterable[str]) -> str:
 
 
 def _roles(contents: Contents, own: list[str], folded: list[str]) -> str:
-    """Such as "+m +v", for weights with Adam's slots. Being a weight goes without saying."""
+    """Such as "+m +v", for weights with Adam's slots. Other roles are named where no weight is."""
     roles = sorted({contents.note(name).role for name in own}, key=ROLES.index)
     slots = sorted({note.slot or note.role for note in map(contents.note, folded)})
     if len(slots) > _MOST_SLOTS:
         slots[_MOST_SLOTS - 1 :] = ["..."]
-    words: list[str] = [] if roles == ["weight"] else list(roles)
+    words: list[str] = [] if "weight" in roles else list(roles)
     return " ".join(words + [f"+{slot}" for slot in slots])
 
 
