@@ -3,20 +3,15 @@
 import matplotlib.pyplot as plt
 
 PANELS = {
-    "Convert to npz": {
-        "weightpack": "convert npz",
-        "cp and sync": "convert copy",
-        "the usual script": "convert usual",
+    "Convert to npz": {"weightpack": "convert npz", "cp and sync": "convert copy"},
+    **{
+        title: {
+            "weightpack": f"npz, {cache}",
+            **{p: f"{p}, {cache}" for p in ("h5py", "safetensors")},
+        }
+        for title, cache in (("Load from the page cache", "warm"), ("Load from the disk", "cold"))
     },
-    "Load": {
-        "weightpack, npz": "load npz",
-        "weightpack, checkpoint": "load checkpoint",
-        "h5py": "h5py load",
-        "safetensors": "safetensors load",
-        "TensorFlow": "TensorFlow load",
-        "np.load": "np.load",
-    },
-    "Save, with fsync": {"weightpack": "save npz", "safetensors": "safetensors save"},
+    "Save, with fsync": {"weightpack": "save npz", "safetensors": "save safetensors"},
 }
 
 

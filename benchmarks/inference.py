@@ -1,6 +1,5 @@
 """Times match="infer" on 2,000 layers, under names that make it work in different ways."""
 
-import tempfile
 import time
 
 import numpy as np
@@ -36,9 +35,3 @@ def seconds(width, theirs, ours, folder):
     elapsed = time.perf_counter() - start
     assert all(layer.weight[0, 0] == n for n, layer in enumerate(model))
     return elapsed
-
-
-if __name__ == "__main__":
-    for name, scheme in SCHEMES.items():
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{name}: {seconds(*scheme, folder):.2f} s")

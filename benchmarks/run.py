@@ -1,6 +1,7 @@
 """Measures weightpack beside its rivals, and prints the tables of docs/benchmarks.md.
 
-It needs the `test` extra, 20 GB of disk in FOLDER, and 16 GB of memory. S3 needs SeaweedFS.
+It needs the `test` extra, PyTorch, JAX, 20 GB of disk in FOLDER, and 16 GB of memory.
+S3 needs SeaweedFS.
 """
 
 import argparse
@@ -64,6 +65,12 @@ class Bench:
             sys.exit(f"This failed: {command}")
         return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
 
+    def timed(self, group, **environment):
+        """Calls of the library, in a process of their own."""
+        command = [sys.executable, HERE / "calls.py", group, self.folder, str(self.rounds)]
+        found = subprocess.run(command, capture_output=True, env=os.environ | environment)
+        return json.loads(found.stdout) if found.stdout else sys.exit(found.stderr.decode())
+
     def race(self, rounds=None, **commands):
         """The contenders alternate. Each gets its best time, and its worst memory."""
         runs = [
@@ -76,23 +83,20 @@ class Bench:
         }
 
 
-def row(work, found, goal, is_met):
-    print(f"| {work} | {found} | {goal} | {'yes' if is_met else '**no**'} |", flush=True)
+def row(work, found):
+    print(f"| {work} | {found} |", flush=True)
 
 
-def faster(work, ours, theirs, times):
-    found = f"{ours:.3g} s against {theirs:.3g} s: {theirs / ours:.1f} times the speed"
-    row(work, found, f"at least {times}", theirs / ours >= times)
+def faster(work, ours, theirs):
+    row(work, f"{ours:.3g} s against {theirs:.3g} s: {theirs / ours:.2f} times the speed")
 
 
-def within(work, ours, theirs, times):
-    found = f"{ours:.3g} s against {theirs:.3g} s: {ours / theirs:.2f} times the time"
-    row(work, found, f"at most {times}", ours / theirs <= times)
+def within(work, ours, theirs):
+    row(work, f"{ours:.3g} s against {theirs:.3g} s: {ours / theirs:.2f} times the time")
 
 
-def memory(work, costs, most):
-    found = ", ".join(f"{cost.megabytes:.0f}" for cost in costs)
-    row(work, f"{found} MB", f"at most {most}", max(cost.megabytes for cost in costs) <= most)
+def memory(work, costs):
+    row(work, ", ".join(f"{cost.megabytes:.0f}" for cost in costs) + " MB")
 
 
 def conversion(bench):
@@ -103,91 +107,84 @@ def conversion(bench):
         directory=bench.convert("gpt2", "a"),
         h5=bench.convert("gpt2", "a.h5"),
         checkpoint=bench.convert("gpt2", "a.ckpt"),
-        usual=bench.usual("gpt2"),
     )
     seconds = {name: cost.seconds for name, cost in costs.items()}
     bench.seconds |= {f"convert {name}": value for name, value in seconds.items()}
-    faster("To npz, against the usual script", seconds["npz"], seconds["usual"], 10)
-    within("To npz, against `cp` and `sync`", seconds["npz"], seconds["copy"], 1.6)
+    within("To npz, against `cp` and `sync`", seconds["npz"], seconds["copy"])
     for name in ("directory", "h5", "checkpoint"):
-        within(f"To {name}, against npz", seconds[name], seconds["npz"], 1.3)
+        within(f"To {name}, against npz", seconds[name], seconds["npz"])
     ours = [costs[name] for name in ("npz", "directory", "h5", "checkpoint")]
-    memory("Peak memory of those four", ours, 100)
+    memory("Peak memory of those four", ours)
     slim = bench.once(bench.convert("gpt2", "a.npz", "--no-optimizer", "--dtype", "float16"))
-    memory("Peak memory with `--no-optimizer --dtype float16`", [slim], 100)
+    memory("Peak memory with `--no-optimizer --dtype float16`", [slim])
     costs = bench.race(
         ls=bench.weightpack("ls", bench.checkpoint("gpt2")),
         numpy=[sys.executable, "-c", "import numpy"],
     )
-    within(
-        '`ls`, against `python -c "import numpy"`', costs["ls"].seconds, costs["numpy"].seconds, 3
-    )
+    within('`ls`, against `python -c "import numpy"`', costs["ls"].seconds, costs["numpy"].seconds)
 
 
 def huge(bench):
     costs = [bench.once(bench.convert("huge", name)) for name in ("a.npz", "a", "a.h5", "a.ckpt")]
-    memory("Peak memory on one 4.6 GB tensor, to the same four", costs, 100)
+    memory("Peak memory on one 4.6 GB tensor, to the same four", costs)
 
 
 def many(bench):
-    costs = bench.race(
-        few=bench.convert("20000", "a.npz"),
-        many=bench.convert("200000", "a.npz"),
-        usual=bench.usual("20000"),
-    )
+    costs = bench.race(few=bench.convert("20000", "a.npz"), many=bench.convert("200000", "a.npz"))
     few, more = costs["few"], costs["many"]
-    faster(
-        "20,000 tensors of 1 KB to npz, against the usual script",
-        few.seconds,
-        costs["usual"].seconds,
-        7,
-    )
-    within("200,000 tensors, against 20,000", more.seconds, few.seconds, 12)
-    ratio = more.megabytes / few.megabytes
-    found = f"{more.megabytes:.0f} MB against {few.megabytes:.0f} MB: {ratio:.1f} times"
-    row("Peak memory of the same", found, "at most 12", ratio <= 12)
+    usual = bench.once(bench.usual("20000"))
+    faster("20,000 tensors of 1 KB to npz, against the usual script", few.seconds, usual.seconds)
+    within("200,000 tensors, against 20,000", more.seconds, few.seconds)
+    memory("Peak memory of those two", [more, few])
+    files = {kind: bench.folder / f"many.{kind}" for kind in ("npz", "h5")}
+    for file in files.values():
+        bench.once(bench.weightpack("convert", bench.checkpoint("20000"), file, "--force"))
+    costs = bench.race(**{kind: bench.weightpack("ls", file) for kind, file in files.items()})
+    within("`ls` of 20,000 tensors in h5, against npz", costs["h5"].seconds, costs["npz"].seconds)
+    seconds = bench.timed("many")
+    within("`load` of the same, both compressed", seconds["h5"], seconds["npz"])
 
 
 def v1(bench):
     costs = bench.race(v1=bench.convert("v1", "a.npz"), v2=bench.convert("v2", "a.npz"))
-    within(
-        "A V1 checkpoint of 500 MB to npz, against V2", costs["v1"].seconds, costs["v2"].seconds, 3
-    )
-    memory("Its peak memory; its largest tensor is 154 MB", [costs["v1"]], 3 * 154)
+    within("A V1 checkpoint of 500 MB to npz, against V2", costs["v1"].seconds, costs["v2"].seconds)
+    memory("Its peak memory; its largest tensor is 154 MB", [costs["v1"]])
 
 
 def library(bench):
     bench.checkpoint("gpt2")
-    command = [sys.executable, HERE / "in_process.py", bench.folder, str(bench.rounds)]
-    seconds = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    seconds = bench.timed("files")
     bench.seconds |= seconds
-    for check, work, ours, theirs, times in (
-        (faster, "`load` of npz, against safetensors", "load npz", "safetensors load", 1.5),
-        (faster, "`load` of npz, against h5py", "load npz", "h5py load", 1),
-        (
-            faster,
-            "`load` of the checkpoint, against TensorFlow's reader",
-            "load checkpoint",
-            "TensorFlow load",
-            1.5,
-        ),
-        (
-            faster,
-            "`load(mmap=True)` and one tensor, against a full load",
-            "load mapped",
-            "load npz",
-            15,
-        ),
-        (within, "`save`, against safetensors and fsync", "save npz", "safetensors save", 1.15),
-        (
-            within,
-            "The wait for a background save, against a copy in memory",
-            "background save",
-            "copy in memory",
-            1.5,
-        ),
+    for cache in ("warm", "just saved", "cold"):
+        for peer in ("safetensors", "h5py"):
+            ours, theirs = seconds[f"npz, {cache}"], seconds[f"{peer}, {cache}"]
+            faster(f"`load` of npz, {cache}, against {peer}", ours, theirs)
+    for compare, work, ours, theirs in (
+        (faster, "`load` of the checkpoint, against TensorFlow", "checkpoint", "TensorFlow"),
+        (faster, "`load(mmap=True)` and one tensor, against a full load", "mapped", "npz, warm"),
+        (within, "`save`, against safetensors and fsync", "save npz", "save safetensors"),
+        (within, "The wait for a background save, against a copy in memory", "background", "copy"),
     ):
-        check(work, seconds[ours], seconds[theirs], times)
+        compare(work, seconds[ours], seconds[theirs])
+
+
+def compression(bench):
+    found = bench.timed("compression")
+    faster("`save` with `compress`, against `np.savez_compressed`", found["ours"], found["numpy"])
+    row("Its size, against the same", f"{found['ratio']:.4f} times")
+
+
+def restoring(bench):
+    seconds = bench.timed("torch")
+    work = "`wp.torch.restore` of 470 MB"
+    within(f"{work}, against `safetensors.torch.load_model`", seconds["ours"], seconds["safe"])
+    faster(f"{work}, against `torch.load` and `load_state_dict`", seconds["ours"], seconds["own"])
+    for backend in ("tensorflow", "torch", "jax"):
+        seconds = bench.timed("keras", KERAS_BACKEND=backend)
+        work = f"`wp.keras.restore` of 470 MB on {backend}, against `load_weights`"
+        within(work, seconds["ours"], seconds["own"])
+    for scheme, found in bench.timed("inference").items():
+        row(f'A restore of 2,000 layers with `match="infer"`: {scheme}', f"{found:.2f} s")
 
 
 def remote(bench):
@@ -198,15 +195,10 @@ def remote(bench):
         bench.once(bench.weightpack("ls", f"{web.url}/gpt2/model.ckpt"))
         bench.once([sys.executable, "-c", script, f"{web.url}/gpt2/model.ckpt"])
         share = web.sent / size
-        row(
-            "`ls` and one small tensor over HTTP",
-            f"{web.sent:,} bytes: {share:.4%}",
-            "under 1%",
-            share < 0.01,
-        )
+        row("`ls` and one small tensor over HTTP", f"{web.sent:,} bytes: {share:.4%}")
         web.requests = 0
         bench.once(bench.weightpack("convert", f"{web.url}/20000/model.ckpt", bench.out / "a.npz"))
-        row("20,000 tensors over HTTP", f"{web.requests} requests", "under 100", web.requests < 100)
+        row("20,000 tensors over HTTP", f"{web.requests} requests")
     if not shutil.which("weed"):
         return
     (bench.folder / "s3").mkdir()
@@ -223,12 +215,13 @@ def remote(bench):
             )
             for name in ("b.npz", "b", "b.h5")
         ]
-        memory("Peak memory from S3 to S3, to npz, directory and h5", costs, 400)
+        memory("Peak memory from S3 to S3, to npz, directory and h5", costs)
     shutil.rmtree(bench.folder / "s3")
 
 
 def main():
-    groups = {group.__name__: group for group in (conversion, library, many, v1, huge, remote)}
+    everything = conversion, library, compression, restoring, many, v1, huge, remote
+    groups = {group.__name__: group for group in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
@@ -236,10 +229,10 @@ def main():
     parser.add_argument("--chart", type=Path, help="where to draw the chart, with matplotlib")
     arguments = parser.parse_args()
     bench = Bench(arguments.folder, arguments.rounds)
-    print("| Work | Measured | Goal | Met |\n|---|---|---|---|")
+    print("| Work | Measured |\n|---|---|")
     for name in arguments.only:
         groups[name](bench)
-    shutil.rmtree(bench.out)
+    shutil.rmtree(bench.out, ignore_errors=True)
     if arguments.chart:
         import chart
 

@@ -219,3 +219,18 @@ def test_header_versions_unknown_fields_and_line_ends(tmp_path):
     file.write_text(json.dumps(header | {"version": "2.0"}))
     with refused(r"version '2\.0'"):
         wp.open(tmp_path / "a")
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_an_h5_opens_without_the_library_until_another_tool_changes_it(tmp_path, compress):
+    path, tensors = tmp_path / "a.h5", {"big": random(700, 3, 500), "one": np.float32(1)}
+    wp.save(path, tensors | {"none": np.zeros((0, 2)), "x": random(4)}, compress=compress)
+    script = "import sys, weightpack; weightpack.load(sys.argv[1]); print('h5py' in sys.modules)"
+    assert python("-c", script, path).stdout.strip() == "False"
+    index = path.read_bytes()[-4096:]
+    with h5py.File(path, "r+") as file:
+        assert_same({name: file[name][()] for name in tensors}, tensors)
+        file.move("x", "y")
+    path.write_bytes(path.read_bytes() + index)
+    with warns("changed by another tool"):
+        assert "y" in wp.load(path)

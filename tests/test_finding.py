@@ -134,3 +134,12 @@ def test_a_small_step_of_a_run_outlives_its_pruning(tmp_path):
     with wp.open(tmp_path) as archive:
         run.save(2, {"w": np.zeros(2)})
         assert (archive["w"].tolist(), archive["s"].tolist()) == ([1, 1], [b"a"])
+
+
+def test_a_hugging_face_folder_gives_the_file_that_from_pretrained_takes(tmp_path):
+    wp.save(tmp_path / "model.safetensors", {"w": np.ones(2)})
+    wp.save(tmp_path / "tf_model.h5", {"other": np.ones(2)})
+    with refused("several"):
+        wp.load(tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    assert list(wp.load(tmp_path)) == ["w"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from weightpack._archive import Archive
 from weightpack._compare import difference, verification
 from weightpack._compare.difference import Diff
 from weightpack._compare.verification import Verification
-from weightpack._core import plain_json, progress
+from weightpack._core import plain_json, progress, threads
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import DamagedError, UsageError
@@ -29,9 +28,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from weightpack._edits import Edits
-
-_THREADED_BYTES = 256 << 10  # below this, threads only fight over the interpreter
-_MOST_THREADS = 8
 
 
 def open(source: Source, *, storage_options: StorageOptions = None) -> Archive:
@@ -51,7 +47,8 @@ def load(
     with opened(source, storage_options) as contents:
         if mmap:
             return {name: tensor.map() for name, tensor in contents.tensors.items()}
-        return _read_all(contents)
+        contents.announce()
+        return threads.each(lambda _, tensor: tensor.read(), contents.tensors, contents.is_local)
 
 
 def save(
@@ -165,22 +162,3 @@ def as_step(step: Any) -> int:
         return operator.index(step.numpy() if hasattr(step, "numpy") else step)
     except TypeError:
         raise UsageError(f"Expected a whole number as the step, found {step!r:.60}.") from None
-
-
-def _read_all(contents: Contents) -> dict[str, Array]:
-    contents.announce()
-    tensors = contents.tensors
-    large = [name for name, tensor in tensors.items() if tensor.nbytes >= _THREADED_BYTES]
-    threads = min(len(large), os.cpu_count() or 1, _MOST_THREADS)
-    if threads < 2 or "://" in contents.origin:  # remote storage has threads of its own
-        return {name: tensor.read() for name, tensor in tensors.items()}
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(threads)
-    try:
-        large.sort(key=lambda name: -tensors[name].nbytes)  # so that the threads end together
-        futures = {name: pool.submit(tensors[name].read) for name in large}
-        small = {name: tensor.read() for name, tensor in tensors.items() if name not in futures}
-        return {name: small[name] if name in small else futures[name].result() for name in tensors}
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -56,6 +56,8 @@ class Contents:
     has_header: bool = False
     """If so, the notes and the step are as a writer of ours stored them."""
     has_checksums: bool = False
+    is_local: bool = False
+    """Whether all is in files on this machine, which several threads can read at once."""
     audits: list[Callable[[], None]] = field(default_factory=list)
     """Checks of the container that are too slow for each open. `verify` runs them."""
 

@@ -55,12 +55,15 @@ class Tensor(ABC):
         """The whole tensor, as a new array."""
         if self.dtype is STRING:
             return unpack_strings(b"".join(map(bytes, self.chunks())), self.shape, self)
-        array = allocate(self)
-        target, position = bytes_of(array), 0
+        self.read_into(bytes_of(array := allocate(self)))
+        return array
+
+    def read_into(self, target: memoryview) -> None:
+        """Put the payload in memory that the caller has already."""
+        position = 0
         for chunk in self.chunks():
             target[position : position + len(chunk)] = chunk
             position += len(chunk)
-        return array
 
     def map(self) -> Array:
         """A read-only, unchecked view of the file where that is possible, or else `read()`."""

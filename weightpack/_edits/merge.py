@@ -11,6 +11,7 @@ from weightpack._core.errors import UsageError, warn
 def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Contents:
     """Where the sources' steps or metadata disagree, the first to have a value gives it."""
     merged = Contents({}, origin=" + ".join(part.origin for part in parts), format="merged")
+    merged.is_local = all(part.is_local for part in parts)
     holders: dict[str, str] = {}
     for part in parts:
         for name, tensor in part.tensors.items():

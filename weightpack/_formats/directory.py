@@ -54,6 +54,9 @@ class _Member(Tensor):
                 folder, f"the file of {self.name!r} is {self.place!r}, outside the folder"
             )
 
+    def read_into(self, target: memoryview) -> None:
+        self.stored().read_into(target)
+
     def stored(self) -> Stored:
         if self._stored is None:
             try:

@@ -32,6 +32,10 @@ _CHECKED_BYTES = 32 << 20
 _OF_THEIR_FOLDER = {
     name for marker in reading.MARKERS if marker.stands_for_folder for name in marker.names
 }
+_HUGGING_FACE = (  # one model in several forms, in the order in which `from_pretrained` looks
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 _NUMBERED_CHECKPOINT = re.compile(r"-([0-9]{1,18})$")
 _NUMBERED_FILE = re.compile(r"(?i)(?:^|[^a-z])(?:step|iter|iteration)[-_]?([0-9]{1,18})(\.|$)")
 
@@ -239,7 +243,10 @@ def _one_series(run: series.Run, doubt: str | None) -> list[Entry]:
 def _rivals(entries: list[Entry]) -> list[Entry]:
     """What was converted from a checkpoint, and left beside it, is no rival to it."""
     entries = [entry for entry in entries if entry.is_tensorflow] or entries
-    return [entry for entry in entries if entry.location.name.endswith(".json")] or entries
+    indexes = [entry for entry in entries if entry.location.name.endswith(".json")]
+    is_hugging_face = bool(entries) and entries[0].location.sibling("config.json").is_file()
+    by_name = {entry.location.name: entry for entry in entries} if is_hugging_face else {}
+    return [by_name[name] for name in _HUGGING_FACE if name in by_name][:1] or indexes or entries
 
 
 def _is_one_series(entries: list[Entry]) -> bool:
@@ -247,7 +254,7 @@ def _is_one_series(entries: list[Entry]) -> bool:
 
 
 def _finish(contents: Contents, location: Location) -> Contents:
-    contents.origin = str(location)
+    contents.origin, contents.is_local = str(location), location.is_local
     contents.has_checksums |= location.has_checksums
     limits.check_names(location, contents.tensors)
     if not contents.has_header:

@@ -8,19 +8,20 @@ That is as fast as a copy, needs no seeking, and leaves no disk error for the li
 import io
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from weightpack import names
-from weightpack._core import limits
+from weightpack._core import deflate, limits
 from weightpack._core.contents import Contents
-from weightpack._core.dtypes import STRING, DType, Shape
+from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import warn
 from weightpack._core.tensor import CHUNK_BYTES, Cursor, Tensor, crc32c, slabs
-from weightpack._formats import hdf5, header
+from weightpack._formats import h5_index, hdf5, header
+from weightpack._formats.h5_index import Piece
 from weightpack._formats.h5_streams import GuardedFile, SparseFile
-from weightpack._formats.stored import DEFLATE_LEVEL, Stored, WriteOptions, payload_size, pour
+from weightpack._formats.stored import Stored, WriteOptions, payload_size, pour
 from weightpack._storage import Location, Sink
 
 ATTRIBUTE = "weightpack"
@@ -117,13 +118,19 @@ class _Builder:
         """Make room for a dataset, and return its offset."""
         return self._create(path, dtype, shape, self._hollow).get_offset() or 0
 
-    def chunked(self, path: str, dtype: np.dtype[Any], shape: Shape, chunk: Shape | None) -> Any:
+    def chunked(self, path: str, dtype: np.dtype[Any], shape: Shape, chunk: Shape) -> Any:
         creation = self._creation()
-        if chunk is not None:
-            creation.set_chunk(chunk)
-            creation.set_shuffle()
-            creation.set_deflate(DEFLATE_LEVEL)
-        return self._h5py.Dataset(self._create(path, dtype, shape, creation))
+        creation.set_chunk(chunk)
+        creation.set_shuffle()
+        creation.set_deflate(deflate.LEVEL)
+        return self._create(path, dtype, shape, creation)
+
+    def contiguous(self, path: str, array: Array) -> list[Piece]:
+        dataset = self._create(path, array.dtype, array.shape, self._creation())
+        if not array.size:
+            return []
+        self._h5py.Dataset(dataset)[...] = array
+        return [Piece(dataset.get_offset(), array.nbytes)]
 
     def _creation(self) -> Any:
         creation = self._h5py.h5p.create(self._h5py.h5p.DATASET_CREATE)
@@ -166,37 +173,61 @@ def _write_contiguous(plan: _Plan, sink: Sink) -> None:
             sink.reserve(header_size)
     sink.fill(plan.header())
     frame.copy_to(sink, frame.size)
+    pieces = [Piece(plan.offsets[name], size) for name, size in plan.sizes.items() if size]
+    sink.write(_index([Piece(header_offset, header_size), *pieces], frame, frame.size))
+
+
+def _index(pieces: list[Piece], stream: IO[bytes] | io.RawIOBase, end: int) -> bytes:
+    def read_at(offset: int, size: int) -> bytes:
+        stream.seek(offset)
+        return stream.read(size) or b""
+
+    return h5_index.encode(pieces, read_at, end)
 
 
 def _write_compressed(plan: _Plan, sink: Sink) -> None:
     plan.contents.announce()
     with sink.scratch() as scratch:
-        guarded = GuardedFile(scratch)
+        guarded, pieces = GuardedFile(scratch), []
         builder = _Builder(guarded, plan)
         with builder.root:
             for name, tensor, shape in plan.datasets():
-                plan.checksums[name] = _compress(builder, plan.paths[name], tensor, shape, guarded)
-            text = np.frombuffer(plan.header(), "u1")
-            builder.chunked(plan.header_path, text.dtype, text.shape, None)[...] = text
+                found, crc = _compress(builder, plan.paths[name], tensor, shape, guarded)
+                plan.checksums[name] = crc
+                pieces += found
+            pieces[:0] = builder.contiguous(plan.header_path, np.frombuffer(plan.header(), "u1"))
         guarded.raise_failure()
         scratch.seek(0)
         while data := scratch.read(CHUNK_BYTES):
             sink.write(data)
+        sink.write(_index(pieces, scratch, sink.position))
 
 
-def _compress(builder: _Builder, path: str, tensor: Tensor, shape: Shape, out: GuardedFile) -> int:
-    dtype, cursor, crc = tensor.dtype.on_disk, Cursor(tensor), 0
-    whole = np.broadcast_to(0, shape)
+def _compress(
+    builder: _Builder, path: str, tensor: Tensor, shape: Shape, out: GuardedFile
+) -> tuple[list[Piece], int]:
+    """We run HDF5's filters ourselves, which is faster. Gives the pieces and the checksum."""
+    dtype = tensor.dtype.on_disk
+    if math.prod(shape) <= 1:
+        payload = b"".join(map(bytes, tensor.chunks()))
+        array = np.frombuffer(payload, dtype).reshape(shape)
+        return builder.contiguous(path, array), crc32c(payload)
+    whole, cursor, crc = np.broadcast_to(0, shape), Cursor(tensor), 0
     indexes = list(slabs(shape, CHUNK_BYTES // dtype.itemsize))
-    chunk = whole[indexes[0]].shape if math.prod(shape) > 1 else None
-    dataset = builder.chunked(path, dtype, shape, chunk)
-    for index in indexes if whole.size else ():
+    chunk = whole[indexes[0]]
+    dataset, pieces = builder.chunked(path, dtype, shape, chunk.shape), []
+    for index in indexes:
         data = cursor.take(whole[index].size * dtype.itemsize)
-        crc = crc32c(data, crc)
-        dataset[index] = np.frombuffer(data, dtype).reshape(whole[index].shape)
+        crc, deflater = crc32c(data, crc), deflate.deflater(framed=True)
+        padded = data.ljust(chunk.size * dtype.itemsize, b"\0")
+        packed = deflater.compress(h5_index.shuffled(padded, dtype.itemsize)) + deflater.flush()
+        corner = (*(part.start for part in index), *[0] * (len(shape) - len(index)))
+        dataset.write_direct_chunk(corner, packed)
         out.raise_failure()
+        offset = dataset.get_chunk_info_by_coord(corner).byte_offset
+        pieces.append(Piece(offset, len(data), len(packed)))
     cursor.finish()
-    return crc
+    return pieces, crc
 
 
 def _stored_shape(dtype: DType, shape: Shape, size: int) -> Shape:

@@ -9,19 +9,17 @@ a plain one. The pointer holds the size of the file, which shows when another to
 
 import re
 import struct
-import zlib
 from functools import partial
 from typing import NamedTuple
 
 from weightpack import names
-from weightpack._core import limits
+from weightpack._core import deflate, limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import damaged
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, crc32c, zip_crc32
 from weightpack._formats import header, npy
 from weightpack._formats.stored import (
-    DEFLATE_LEVEL,
     Stored,
     WriteOptions,
     ZipMember,
@@ -37,7 +35,7 @@ _END = struct.Struct("<4s4H2IH")
 _END64 = struct.Struct("<4sQ2H2I4Q")
 _END64_LOCATOR = struct.Struct("<4sIQI")
 _MAX32, _MAX16 = 0xFFFFFFFF, 0xFFFF
-_UTF8_NAMES = 0x800
+_UTF8_NAMES, _DEFLATED = 0x800, 8
 _TIME_AND_DATE = (0, 0x21)  # the start of 1980, so that no clock gets into the file
 _MADE_BY_UNIX, _READABLE_FILE = 0x032D, 0o100644 << 16
 _ALIGNMENT_FIELD = 0xD935
@@ -119,7 +117,7 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
 class _Writer:
     def __init__(self, sink: Sink, compress: bool) -> None:
         self._sink = sink
-        self._method = zlib.DEFLATED if compress else 0
+        self._method = _DEFLATED if compress else 0
         self._central = bytearray()
         self._count = 0
         self._frame_crc = 0
@@ -165,7 +163,7 @@ class _Writer:
             self._sink.write(part)
 
     def _stream(self, preamble: bytes, tensor: Tensor) -> tuple[int, int]:
-        deflater = zlib.compressobj(DEFLATE_LEVEL, wbits=-15) if self._method else None
+        deflater = deflate.deflater() if self._method else None
 
         def emit(data: Bytes) -> None:
             self._sink.write(deflater.compress(data) if deflater else data)

@@ -6,6 +6,7 @@ from weightpack._formats import (
     diagnosis,
     directory,
     h5,
+    h5_index,
     hdf5,
     npy,
     npy_folder,
@@ -56,6 +57,8 @@ def _is_npz(members: dict[str, ZipMember]) -> bool:
 
 
 def _read_hdf5(file: File) -> Contents:
+    if (indexed := h5_index.read(file)) is not None:
+        return indexed
     region = hdf5.Region(file, 0, file.size)
     with region.opened() as root:
         tensors = hdf5.scan(root, region)

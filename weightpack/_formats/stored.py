@@ -1,19 +1,17 @@
 """Tensors that lie in a file as they are, and the helpers that writers share."""
 
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from weightpack._core import limits
+from weightpack._core import deflate, limits
 from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import damaged, some
 from weightpack._core.tensor import (
     CHUNK_BYTES,
     Bytes,
     Tensor,
-    allocate,
     bytes_of,
     crc32c,
     unpack_strings,
@@ -24,7 +22,6 @@ from weightpack._storage import File, Sink
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-DEFLATE_LEVEL = 4
 _MOST_DEFLATE_RATIO = 1040
 
 
@@ -77,16 +74,15 @@ class Stored(Tensor):
 
     def read(self) -> Array:
         self._require()
-        if self.dtype is STRING:
-            return super().read()
-        array = allocate(self)
-        read_into, target, crc = self._reader(), bytes_of(array), 0
+        return super().read()
+
+    def read_into(self, target: memoryview) -> None:
+        read_into, crc = self._reader(), 0
         for start in range(0, self.nbytes, CHUNK_BYTES):
             chunk = target[start : start + CHUNK_BYTES]
             read_into(self.offset + start, chunk)
             crc = crc32c(chunk, crc)
         check_crc(self, self.checksum, crc)
-        return array
 
     def map(self) -> Array:
         self._require()
@@ -140,7 +136,7 @@ class ZipMember(NamedTuple):
         """Up to `size` bytes from the start, unchecked."""
         data = self.file.peek(self.offset, min(size + 1024, self.stored_size))
         return (
-            _inflate(zlib.decompressobj(-15), data, size, where) if self.deflated else data[:size]
+            deflate.inflate(deflate.inflater(), data, size, where) if self.deflated else data[:size]
         )
 
     def check_size(self, where: object) -> None:
@@ -153,9 +149,9 @@ class ZipMember(NamedTuple):
             yield self.file.read(self.offset + start, min(CHUNK_BYTES, self.stored_size - start))
 
     def _inflated(self, where: object) -> Iterator[Bytes]:
-        inflater = zlib.decompressobj(-15)
+        inflater = deflate.inflater()
         for piece in self._pieces():
-            while data := _inflate(inflater, piece, CHUNK_BYTES, where):
+            while data := deflate.inflate(inflater, piece, CHUNK_BYTES, where):
                 yield data
                 piece = inflater.unconsumed_tail
             if inflater.eof:
@@ -258,10 +254,3 @@ def pour(tensor: Tensor, sink: Sink) -> int:
             crc = crc32c(chunk, crc)
         sink.write(chunk)
     return crc if known is None else known
-
-
-def _inflate(inflater: "zlib._Decompress", data: Bytes, most: int, where: object) -> bytes:
-    try:
-        return inflater.decompress(data, most)
-    except zlib.error as error:
-        raise damaged(where, f"its compressed data is invalid ({error})") from None

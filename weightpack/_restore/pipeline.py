@@ -56,7 +56,8 @@ def restore(given: Given, target: Target, options: Options) -> Report:
             if address_of(source.contents.note(value.sources[0])).scheme == "store"
         }
         resets = [name for name in report.reset if name not in plan.implied]
-        plan.target.assign(Changes(plan.values, resets, from_store, plan.hyperparameters))
+        changes = Changes(plan.values, resets, from_store, plan.hyperparameters, contents.is_local)
+        plan.target.assign(changes)
         assign_extras()
     return report
 

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from weightpack._core import trees
+from weightpack._core import threads, trees
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
@@ -91,7 +91,10 @@ class Plan:
             return False
         shape = value.shape if name in self.target.flexible else wanted.shape
         self.recipes[name] = value
-        self.put(name, Planned(value, tensors, wanted.dtype, shape), value.sources, remark)
+        stored = tensors[value.sources[0]]
+        is_as_stored = value.source and (stored.dtype, stored.shape) == (wanted.dtype, shape)
+        planned = stored if is_as_stored else Planned(value, tensors, wanted.dtype, shape)
+        self.put(name, planned, value.sources, remark)
         return True
 
     def _has_tflite_axes(self, tensor: str) -> bool:
@@ -170,12 +173,10 @@ class Plan:
         if self.strict and (report.missing or report.mismatched):
             raise self._refusal(self._ways_out())
         tensors = self.source.contents.tensors
-        needed = [
-            tensors[n] for n in dict.fromkeys(n for v in self.recipes.values() for n in v.sources)
-        ]
-        for step in ("announce", "check"):
-            for tensor in needed:
-                getattr(tensor, step)()
+        needed = {name: tensors[name] for value in self.recipes.values() for name in value.sources}
+        for tensor in needed.values():
+            tensor.announce()
+        threads.each(lambda _, tensor: tensor.check(), needed, self.source.contents.is_local)
         for message in dict.fromkeys(self.warnings):
             warn(message)
         for tensor in self.values.values():

@@ -83,6 +83,8 @@ class Changes(NamedTuple):
     """Variables whose values are as a Keras layer's own saving left them."""
     hyperparameters: Mapping[str, Mapping[str, float]]
     """Those to assign, by the name of an optimizer or of its group."""
+    is_local: bool
+    """Whether several threads may read the values."""
 
 
 def named_optimizers(given: Any) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import re
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from typing import IO, Protocol
 from weakref import WeakSet
 
@@ -24,6 +25,7 @@ OPEN_FILES_ARE_PINNED = sys.platform == "win32"
 
 _BATCH_BYTES = 256 << 10
 _WRITEBACK_BYTES = 8 << 20
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY, errno.EPERM)
 _WAYS_OUT = {
     errno.ENOSPC: "Free some space, or write to another disk.",
@@ -102,13 +104,23 @@ class LocalSink(Sink):
         """Have the disk work while we do, so that the final sync finds little left."""
         if sys.platform == "linux":
             size = self.position - self._written_back
-            os.posix_fadvise(self._descriptor, self._written_back, size, os.POSIX_FADV_DONTNEED)
+            _sync_file_range()(self._descriptor, self._written_back, size, _START_WRITING)
         self._written_back = self.position
 
     def _write(self, data: Bytes) -> None:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self._descriptor, rest[: 1 << 30]) :]
+
+
+@cache
+def _sync_file_range() -> Callable[[int, int, int, int], int]:
+    """Unlike `posix_fadvise`, it leaves the data in the page cache for the next reader."""
+    import ctypes
+
+    function = ctypes.CDLL(None).sync_file_range
+    function.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return function
 
 
 @contextmanager

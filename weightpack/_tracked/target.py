@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from weightpack._core import threads
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, warn
 from weightpack._core.running import Order
@@ -150,9 +151,13 @@ class Live(Target):
                 {key: values[name].read() for key, name in own.items()}, states.get(id(hooks), {})
             )
             done.update(own.values())
-        for name, variable in self.variables.items():
-            if name in values and name not in done and self.contents.note(name).optimizer is None:
-                variable.assign(values[name].read())
+        own_weights = {
+            name: values[name]
+            for name in self.variables
+            if name in values and name not in done and self.contents.note(name).optimizer is None
+        }
+        for name, array in threads.read_ahead(own_weights, changes.is_local):
+            self.variables[name].assign(array)
         saveables.restore(
             {n: s for n, s in self.saved.items() if not isinstance(s.owner, Hooks)}, values
         )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from weightpack._core import dtypes, trees
+from weightpack._core import dtypes, threads, trees
 from weightpack._core.arrays import as_tensor, to_torch
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Array
@@ -188,7 +188,15 @@ class Live(Target):
     def assign(self, changes: Changes) -> None:
         states: dict[tuple[str, str], dict[str, Any]] = {}
         loaded = self.module.state_dict()
+        in_place = {
+            name: tensor
+            for name, tensor in changes.values.items()
+            if name not in self.flexible and _is_plain_memory(loaded.get(name))
+        }
+        threads.each(lambda name, t: _fill(loaded[name], t), in_place, changes.is_local)
         for name, tensor in changes.values.items():
+            if name in in_place:
+                continue
             note, array = self.contents.note(name), tensor.read()
             value = trees.unpack(array, name) if name in self.packed else to_torch(array)
             if note.optimizer is not None:
@@ -211,6 +219,19 @@ class Live(Target):
                 trainer.optimizer.state.pop(parameter, None)
                 if state := states.get((owner, weight)) or firsts.get(parameter, {}):
                     trainer.optimizer.state[parameter] = _on_device(state, parameter, group)
+
+
+def _is_plain_memory(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.device.type != "cpu" or not value.numel():
+        return False
+    return bool(value.is_contiguous() and not (value.is_conj() or value.is_neg()))
+
+
+def _fill(value: Any, tensor: Tensor) -> None:
+    """Straight from the file, with no copy in between."""
+    flat = value.view(-1)
+    tensor.read_into(flat.view(torch.uint8).numpy().data)
+    flat[:0].zero_()  # tells autograd that the values have changed
 
 
 def _loads_plainly(module: Any) -> bool:

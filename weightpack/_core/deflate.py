@@ -1,0 +1,34 @@
+"""Deflate, by ISA-L. On weights it is ten times as fast as zlib, and its output is no larger."""
+
+from typing import Any
+
+from weightpack._core.errors import damaged
+from weightpack._core.tensor import Bytes
+
+LEVEL = 1
+
+
+def _window(framed: bool) -> int:
+    """HDF5 has zlib's frame around a stream, and ZIP has none."""
+    return 15 if framed else -15
+
+
+def deflater(framed: bool = False) -> Any:
+    from isal import isal_zlib
+
+    return isal_zlib.compressobj(LEVEL, wbits=_window(framed))
+
+
+def inflater(framed: bool = False) -> Any:
+    from isal import isal_zlib
+
+    return isal_zlib.decompressobj(_window(framed))
+
+
+def inflate(stream: Any, data: Bytes, most: int, where: object) -> bytes:
+    from isal import isal_zlib
+
+    try:
+        return bytes(stream.decompress(data, most))
+    except isal_zlib.error as error:
+        raise damaged(where, f"its compressed data is invalid ({error})") from None
