@@ -19,6 +19,7 @@ from helpers import (
     RUN,
     arrays,
     assert_same,
+    python,
     random,
     refused,
     snapshot,

@@ -26,7 +26,7 @@ import weightpack as wp
 from weightpack._cli import fitting, slices, tree
 from weightpack._cli.main import weightpack as group
 from weightpack._formats import excerpts
-from weightpack._sources import contents_of
+from weightpack._opening import contents_of
 
 
 def piped(*arguments):

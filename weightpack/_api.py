@@ -18,8 +18,8 @@ from weightpack._core.dtypes import Array
 from weightpack._core.errors import DamagedError, UsageError
 from weightpack._edits.average import average as average_of
 from weightpack._formats import writing
-from weightpack._formats.stored import WriteOptions
-from weightpack._sources import OneSource, Opener, Source, contents_of, opened
+from weightpack._formats.payloads import WriteOptions
+from weightpack._opening import OneSource, Opener, Source, contents_of, opened
 from weightpack._storage import PathLike, StorageOptions, locate
 
 if TYPE_CHECKING:

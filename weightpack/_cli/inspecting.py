@@ -15,8 +15,8 @@ from weightpack._compare.difference import Change
 from weightpack._compare.statistics import Statistics, measure
 from weightpack._core import plain_json, progress
 from weightpack._core.errors import UsageError, WeightpackError
+from weightpack._opening import opened
 from weightpack._runs.steps import Steps, steps_of
-from weightpack._sources import opened
 from weightpack._storage import StorageOptions, locate
 from weightpack._traces import comparison, trace
 

@@ -10,8 +10,8 @@ from weightpack import _api, _edits
 from weightpack._cli import options, output
 from weightpack._core.errors import WeightpackError
 from weightpack._formats import writing
-from weightpack._formats.stored import WriteOptions
-from weightpack._sources import opened
+from weightpack._formats.payloads import WriteOptions
+from weightpack._opening import opened
 from weightpack._storage import StorageOptions, locate
 
 

@@ -26,9 +26,9 @@ def inflater(framed: bool = False) -> Any:
 
 
 def inflate(stream: Any, data: Bytes, most: int, where: object) -> bytes:
-    from isal import isal_zlib
+    from isal import igzip_lib
 
     try:
         return bytes(stream.decompress(data, most))
-    except isal_zlib.error as error:
+    except igzip_lib.IsalError as error:
         raise damaged(where, f"its compressed data is invalid ({error})") from None

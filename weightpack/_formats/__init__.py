@@ -1,1 +1,1 @@
-"""A module for each format. `reading` and `writing` hold the lists of them."""
+"""A module for each format. `detection` lists those that we read, and `writing` those we write."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from weightpack._core.dtypes import STRING
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Cursor, InMemory, Tensor, bytes_of, slabs
-from weightpack._formats import directory
-from weightpack._formats.stored import Stored, Zipped
+from weightpack._formats.containers import directory
+from weightpack._formats.payloads import Stored, Zipped
 
 Picks = Sequence[Sequence[int]]
 """For each axis, the positions that are wanted, in rising order."""

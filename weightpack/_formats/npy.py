@@ -16,8 +16,8 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged
 from weightpack._core.tensor import Tensor, Transposed
-from weightpack._formats import pickles
-from weightpack._formats.stored import BigEndian, Stored
+from weightpack._formats.foreign import pickles
+from weightpack._formats.payloads import BigEndian, Stored
 from weightpack._storage import File
 
 MAGIC = b"\x93NUMPY"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from weightpack._core.errors import NotFoundError, UsageError, some
-from weightpack._formats import folders, reading
+from weightpack._formats import detection, step_names
 from weightpack._storage import Location
 
 _MOST_LISTED = 20
@@ -21,20 +21,20 @@ def the_model(root: Location, choices: Choices) -> Location:
     if not found:
         names = [str(file).removeprefix(f"{root}/") for file in _files(root)]
         held = f"only {some(names)}" if names else "it is empty"
-        raise NotFoundError(f"{root} holds no checkpoint: {held}. {reading.WHAT_WE_READ}.")
+        raise NotFoundError(f"{root} holds no checkpoint: {held}. {detection.WHAT_WE_READ}.")
     return found[0][0]
 
 
 def _models(folder: Location, choices: Choices) -> Iterator[tuple[Location, Location]]:
     """For each, what to read, and a path that means it alone."""
-    if folders.has_marker(folder):
+    if step_names.has_marker(folder):
         yield folder, folder
         return
     here = choices(folder)
     yield from ((folder if len(here) == 1 else one, one) for one in here)
     for name in folder.names() or ():
         inner = folder / name
-        if not inner.is_file() and not folders.is_entry_folder(inner):
+        if not inner.is_file() and not step_names.is_entry_folder(inner):
             yield from _models(inner, choices)
 
 
@@ -45,4 +45,4 @@ def _files(folder: Location) -> Iterator[Location]:
 
 
 def _packs(location: Location) -> bool:
-    return reading.packing_of(location.open()) is not None
+    return detection.packing_of(location.open()) is not None

@@ -21,9 +21,10 @@ from weightpack._core.errors import (
     WeightpackError,
     some,
 )
-from weightpack._formats import folders, npy_folder
-from weightpack._formats.folders import Entry
-from weightpack._formats.tensorflow import state_file
+from weightpack._formats import step_names
+from weightpack._formats.foreign import npy_folder
+from weightpack._formats.foreign.tensorflow import state_file
+from weightpack._formats.step_names import Entry
 from weightpack._storage import Location
 
 T = TypeVar("T")
@@ -94,7 +95,7 @@ class Run:
         self.rivalry: str | None = None
         """Why there are no steps, if that is because several runs share the folder."""
         self._names = folder.names() or []
-        self.entries = folders.entries(folder, self._names)
+        self.entries = step_names.entries(folder, self._names)
         self._state = _recorded(folder)
         self.recorded = self._state if recorded is None else recorded
         """The latest according to the state file: None with no such file, "" if it is invalid."""
@@ -174,7 +175,7 @@ class Run:
             return Claim.UNREADABLE if entry.has_our_name else Claim.OTHER_TOOL
 
     def _named(self) -> Entry | None:
-        location = folders.beside(self.folder, self.recorded) if self.recorded else None
+        location = step_names.beside(self.folder, self.recorded) if self.recorded else None
         if location is None:
             return None
         name = state_file.base_name(self.recorded or "")
@@ -182,7 +183,7 @@ class Run:
             for entry in self.entries:
                 if entry.location.name == name:
                     return entry
-        return Entry(location, *folders.split_step(name), is_tensorflow=True)
+        return Entry(location, *step_names.split_step(name), is_tensorflow=True)
 
     def _others(self, has_ours: bool) -> list[Entry]:
         """The steps that go by other names than ours."""
@@ -192,7 +193,7 @@ class Run:
         named = self.named
         if named and named not in self.entries:
             others.append(named)
-        series = folders.split_step(state_file.base_name(self.recorded or ""))[1]
+        series = step_names.split_step(state_file.base_name(self.recorded or ""))[1]
         known = [
             entry
             for entry in others

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.errors import ExistsError, UnsupportedError, UsageError, some, warn
-from weightpack._formats import directory, finding, h5, npz, safetensors
-from weightpack._formats.stored import WriteOptions
-from weightpack._formats.tensorflow import bundle_writer
+from weightpack._formats import resolving
+from weightpack._formats.containers import directory, h5, npz
+from weightpack._formats.foreign import safetensors
+from weightpack._formats.foreign.tensorflow import bundle_writer
+from weightpack._formats.payloads import WriteOptions
 from weightpack._storage import Location
 
 
@@ -58,7 +60,7 @@ def choose(destination: Location, requested: str | None, options: WriteOptions) 
             f"{destination}: workers can share the writing of a directory, but not of one {name} "
             "file. Write a directory, or pass no executor."
         )
-    if (whole := finding.whole_of(destination)).name != destination.name:
+    if (whole := resolving.whole_of(destination)).name != destination.name:
         raise UsageError(
             f"{destination} has the name of a part of {whole}, and would be read as that. "
             "Choose another destination."

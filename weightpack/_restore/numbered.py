@@ -9,7 +9,7 @@ import numpy as np
 from weightpack._core.addresses import address_of
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import Contents, Note
-from weightpack._formats.keras.config import dig
+from weightpack._formats.foreign.keras.config import dig
 from weightpack._optimizers import torch_groups
 from weightpack._optimizers.families import ADAM
 from weightpack._optimizers.state import OptimizerState, states

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import UsageError, some
-from weightpack._formats.keras import config
+from weightpack._formats.foreign.keras import config
 from weightpack._restore import by_keras_files, by_name, by_objects
 from weightpack._restore.places import Branch, Doubt, Places
 from weightpack._restore.source import Source

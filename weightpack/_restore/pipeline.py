@@ -5,6 +5,8 @@ from dataclasses import replace
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import WeightpackError, some
 from weightpack._layouts.layers import split_path
+from weightpack._opening import Source as Given
+from weightpack._opening import opened
 from weightpack._optimizers.state import states
 from weightpack._restore import (
     extras,
@@ -27,8 +29,6 @@ from weightpack._restore.plan import Plan
 from weightpack._restore.report import Report
 from weightpack._restore.source import Source
 from weightpack._restore.target import Changes, Target
-from weightpack._sources import Source as Given
-from weightpack._sources import opened
 
 
 def restore(given: Given, target: Target, options: Options) -> Report:

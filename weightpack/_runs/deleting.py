@@ -5,9 +5,10 @@ import os
 
 from weightpack._core import plain_json
 from weightpack._core.errors import StorageError, WeightpackError, some
-from weightpack._formats import directory, npy_folder
-from weightpack._formats.keras import package
-from weightpack._formats.tensorflow import bundle, saved_model, state_file
+from weightpack._formats.containers import directory
+from weightpack._formats.foreign import npy_folder
+from weightpack._formats.foreign.keras import package
+from weightpack._formats.foreign.tensorflow import bundle, saved_model, state_file
 from weightpack._runs.steps import Checkpoint
 from weightpack._storage import Location
 

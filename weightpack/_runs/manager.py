@@ -21,16 +21,16 @@ from weightpack._core.errors import (
     warn,
 )
 from weightpack._core.tensor import InMemory, Tensor, read_bits
-from weightpack._formats import directory as directory_format
-from weightpack._formats import folders, series, writing
-from weightpack._formats.folders import Entry
+from weightpack._formats import series, step_names, writing
+from weightpack._formats.containers import directory as directory_format
+from weightpack._formats.payloads import WriteOptions
 from weightpack._formats.series import Run
-from weightpack._formats.stored import WriteOptions
+from weightpack._formats.step_names import Entry
+from weightpack._opening import contents_of
 from weightpack._runs import deleting, steps
 from weightpack._runs.background import Background
 from weightpack._runs.retention import Retention
 from weightpack._runs.steps import Checkpoint, is_ours
-from weightpack._sources import contents_of
 from weightpack._storage import Location, PathLike, StorageOptions, locate
 
 log = logging.getLogger("weightpack")
@@ -274,7 +274,7 @@ class CheckpointManager:
         With another `ending` than a save's, it may be an export, which takes no lock.
         """
         for name, location in self._folder.unfinished():
-            if (match := folders.OUR_NAME.fullmatch(name)) and ending in (None, match[2]):
+            if (match := step_names.OUR_NAME.fullmatch(name)) and ending in (None, match[2]):
                 try:
                     location.remove()
                     log.info("Cleared %s, which an interrupted save left", location)

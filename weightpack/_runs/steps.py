@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from weightpack._compare.verification import verify
 from weightpack._core.errors import DamagedError, StorageError, UsageError
-from weightpack._formats import directory, finding, series
-from weightpack._formats.folders import Entry
+from weightpack._formats import resolving, series
+from weightpack._formats.containers import directory
 from weightpack._formats.series import UNREADABLE, Claim, Header, Run
+from weightpack._formats.step_names import Entry
 from weightpack._storage import Location, StorageOptions, locate
 
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Steps:
     def verified(self, entry: Entry) -> Checkpoint:
         version = entry.version()
         self._whole.pop(entry.location.name, None)
-        with finding.opened(entry) as contents:
+        with resolving.opened(entry) as contents:
             header = series.header_of(entry, contents)
             # The audit of a directory only asks that each file is there, with its size.
             audits = contents.audits if contents.format == "directory" else []
@@ -139,7 +140,7 @@ class Steps:
         name, version = entry.location.name, entry.version()
         known = self._headers.get(name)
         if known is None or version is None or known[0] != version:
-            known = self._headers[name] = version, finding.read_header(entry)
+            known = self._headers[name] = version, resolving.read_header(entry)
         return known[1]
 
 

@@ -17,10 +17,10 @@ from weightpack._core.errors import (
     WeightpackError,
     printable,
 )
+from weightpack._storage.backends import Status, Store
 from weightpack._storage.base import UNFINISHED, Closable, File, Location, Sink
 from weightpack._storage.failures import redacted
 from weightpack._storage.read_ahead import PageCache
-from weightpack._storage.stores import Status, Store
 from weightpack._storage.upload import upload
 from weightpack._storage.web import WebStore
 

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from weightpack._core import limits
 from weightpack._core.tensor import CHUNK_BYTES, Bytes
+from weightpack._storage.backends import Store
 from weightpack._storage.base import Location, Sink
 from weightpack._storage.failures import status_of
-from weightpack._storage.stores import Store
 
 # S3 allows 10,000 parts of 5 MiB to 5 GiB, and objects of 5 TiB.
 _LEAST_PART = 16 << 20

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from weightpack._core.errors import NotFoundError, StorageError, import_extra
+from weightpack._storage.backends import Status, Store
 from weightpack._storage.failures import RefusedError, changed, retried
 from weightpack._storage.per_process import PerProcess, event_loop
-from weightpack._storage.stores import Status, Store
 
 _LARGEST_WITHOUT_RANGES = 256 << 20
 _PROBE_BYTES = 64

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, printable
-from weightpack._sources import Source, opened
+from weightpack._opening import Source, opened
 from weightpack._storage import StorageOptions
 from weightpack._traces.alignment import Alignment, Pair, Side
 from weightpack._traces.causes import Diagnosis

@@ -7,7 +7,7 @@ from weightpack._core.dtypes import Shape
 from weightpack._layouts import keras_classes
 from weightpack._layouts.layers import HALVES, STOCK, Layer, group, split_path
 from weightpack._restore.target import Holder
-from weightpack._roles import stores
+from weightpack._roles import class_counters
 from weightpack._tracked.variables import inherits, is_variable, own_name
 from weightpack._tracked.walk import Walk, attributes_of, is_layer
 
@@ -80,7 +80,10 @@ class Holders:
     def of(self, layer: Any) -> Holder:
         if id(layer) in self._made:
             return self._made[id(layer)]
-        classes = [stores.stem(stores.snake_case(base.__name__)) for base in type(layer).__mro__]
+        classes = [
+            class_counters.stem(class_counters.snake_case(base.__name__))
+            for base in type(layer).__mro__
+        ]
         classes += ["functional", "sequential"] if "model" in classes else []
         holder = self._made[id(layer)] = Holder([name for name in classes if name != "layer"])
         hooks = self._walk.hooks(layer)

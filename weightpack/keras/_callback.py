@@ -14,11 +14,11 @@ import numpy as np
 from weightpack._archive import Archive
 from weightpack._core import trees
 from weightpack._core.contents import Note
+from weightpack._opening import opened
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Options
 from weightpack._runs.manager import CheckpointManager
 from weightpack._runs.steps import Checkpoint
-from weightpack._sources import opened
 from weightpack._storage import PathLike
 from weightpack._tracked.describing import describe
 

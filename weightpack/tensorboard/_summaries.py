@@ -14,9 +14,9 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING
 from weightpack._core.errors import DamagedError, NotFoundError, printable, some, warn
 from weightpack._core.tensor import Tensor, crc32c
-from weightpack._formats.tensorflow.table import mask
+from weightpack._formats.foreign.tensorflow.table import mask
+from weightpack._opening import Source, opened
 from weightpack._runs.steps import steps_of
-from weightpack._sources import Source, opened
 from weightpack._storage import PathLike, StorageOptions, locate
 
 # TensorBoard follows only the last file by name, which must stay that of a live run.

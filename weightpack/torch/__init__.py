@@ -6,10 +6,10 @@ from weightpack._archive import Archive
 from weightpack._core.contents import Layout
 from weightpack._core.errors import import_extra
 from weightpack._edits.renaming import Rename
+from weightpack._opening import Source
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
-from weightpack._sources import Source
 from weightpack._storage import StorageOptions
 
 import_extra("torch", "torch")

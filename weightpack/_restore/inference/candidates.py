@@ -18,7 +18,7 @@ from weightpack._restore.layer_values import live_shape
 from weightpack._restore.source import Source
 from weightpack._restore.target import Target
 from weightpack._restore.wholeness import NO_EFFECT
-from weightpack._roles import stores
+from weightpack._roles import class_counters
 
 LONE = ""
 """The word for a tensor that is a layer by itself, such as `word_embeddings`."""
@@ -62,7 +62,9 @@ def of_source(source: Source) -> Iterator[Candidate]:
     contents = source.contents
     addresses = [address_of(contents.note(name)) for name in contents.named("weight")]
     # A model whose layers have attributes is subclassed, and lists them as they were defined.
-    is_graph = all(path[0] in stores.LAYER_LISTS for scheme, path in addresses if scheme == "store")
+    is_graph = all(
+        path[0] in class_counters.LAYER_LISTS for scheme, path in addresses if scheme == "store"
+    )
     for whole in source.layers:
         first = next(iter(whole.parts.values()))
         kind, settings = source.described(first)
@@ -98,7 +100,9 @@ def _candidate(
     """Keras calls a layer `dense_3` as it is made. The attribute that holds it says more."""
     scheme, path = address_of(contents.note(next(iter(layer.parts.values()))))
     is_made_up = bool(scheme) and is_counter(called.rpartition("/")[2])
-    is_listed = any(step.startswith("#") or step in stores.LAYER_LISTS for step in path[-3:])
+    is_listed = any(
+        step.startswith("#") or step in class_counters.LAYER_LISTS for step in path[-3:]
+    )
     if is_made_up and scheme != "listed" and not is_listed and len(path) > 1:
         called, is_made_up = "/".join(path[:-1]), False
     # A projection's name may say how its kernel is divided among the heads.
@@ -125,8 +129,15 @@ def _place(scheme: str, path: tuple[str, ...], is_graph: bool) -> Place:
         number = step.removeprefix("#") if scheme == "listed" or step[0] == "#" else ""
         if number.isdecimal() and len(number) < 10:
             place.append(int(number))
-        elif scheme == "store" and outer in stores.LAYER_LISTS and (is_graph or len(place) > 1):
-            place += [stores.stem(step), max(Name(step).last.values, default=0)]  # class by class
+        elif (
+            scheme == "store"
+            and outer in class_counters.LAYER_LISTS
+            and (is_graph or len(place) > 1)
+        ):
+            place += [
+                class_counters.stem(step),
+                max(Name(step).last.values, default=0),
+            ]  # class by class
         else:
             place.append(step)
     return tuple(place)

@@ -1,0 +1,1 @@
+"""Our own three containers, and the header that they share."""

@@ -1,0 +1,137 @@
+"""`.keras`: a ZIP file or a folder of `config.json`, `metadata.json` and `model.weights.h5`."""
+
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from weightpack._core import limits
+from weightpack._core.contents import Contents
+from weightpack._core.errors import UsageError, some, warn
+from weightpack._core.tensor import Bytes, Tensor
+from weightpack._formats.foreign import plain_hdf5
+from weightpack._formats.foreign.keras import config, weights_h5
+from weightpack._formats.payloads import ZipMember
+from weightpack._storage import File, Location, MemoryFile
+
+WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
+
+_ASSETS = "assets"
+_CHECKED_WHEN_OPENED = 16 << 20
+_checking: dict[int, threading.Lock] = {}
+"""By process, since a forked child may inherit one that is held."""
+
+
+def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
+    def whole(name: str) -> bytes:
+        return b"".join(map(bytes, members[name].chunks(f"{file}: member {name!r}")))
+
+    texts = {}
+    for name in members.keys() & {CONFIG, METADATA}:
+        limits.check(file, f"the size of {name}", members[name].size, limits.HEADER_BYTES)
+        texts[name] = whole(name)
+    others = sorted(n for n in members.keys() - {WEIGHTS, CONFIG, METADATA} if n[-1:] != "/")
+    sizes = {name: members[name].size for name in others if name.startswith(f"{_ASSETS}/")}
+    if unknown := [name for name in others if name not in sizes]:
+        warn(f"{file}: left out {some(unknown)}, which are not weights.")
+    assets = _assets(file, sizes, whole, texts)
+    member = members[WEIGHTS]
+    # HDF5 has to seek, and can hang on damage, so where we can afford it, it gets a checked copy.
+    if member.deflated or member.size <= _CHECKED_WHEN_OPENED:
+        inflated = MemoryFile(file.location, whole(WEIGHTS))
+        contents = _read(plain_hdf5.Region(inflated, 0, inflated.size), texts, assets)
+    else:
+        contents = _read(plain_hdf5.Region(file, member.offset, member.size), texts, assets)
+        gate = _Gate(member)
+        if not contents.tensors:  # no read will come, and damage may be why
+            gate.check()
+        contents.tensors = {name: _Gated(t, gate) for name, t in contents.tensors.items()}
+    contents.has_checksums = True
+    return contents
+
+
+def read_folder(folder: Location) -> Contents:
+    names = (name for name in (CONFIG, METADATA) if (folder / name).is_file())
+    texts = {name: (folder / name).read_whole() for name in names}
+    sizes = dict(_asset_sizes(folder))
+    assets = _assets(folder, sizes, lambda name: folder.member(name).read_whole(), texts)
+    file = (folder / WEIGHTS).open()
+    return _read(plain_hdf5.Region(file, 0, file.size), texts, assets)
+
+
+def _asset_sizes(folder: Location) -> Iterator[tuple[str, int]]:
+    queue, seen, outside = deque([_ASSETS]), set(), []
+    while queue:
+        name = queue.popleft()
+        location = folder.member(name)
+        if location.is_file():
+            try:
+                yield name, location.open(hold=False).size
+            except UsageError:  # a link out of the folder
+                outside.append(name)
+        elif not (location / "_").is_within(folder):
+            outside.append(name)
+        elif (real := (location / "_").identity) not in seen:  # links may go in a circle
+            seen.add(real)
+            queue += (f"{name}/{child}" for child in location.names() or ())
+    if outside:
+        warn(f"{folder}: left out {some(outside)}, which are links that lead out of it.")
+
+
+def _assets(
+    where: object, sizes: dict[str, int], read: Callable[[str], bytes], texts: dict[str, bytes]
+) -> dict[str, str]:
+    """Such as vocabularies. They go into the metadata, so a header must have room for them."""
+    room = limits.HEADER_BYTES * 3 // 4 - sum(map(len, texts.values()))
+    assets, too_large = {}, []
+    for name, size in sizes.items():
+        text = read(name).decode(errors="surrogateescape") if size <= room else None
+        if text is not None and (needed := len(json.dumps([name, text]))) <= room:
+            assets[name.partition("/")[2]] = text
+            room -= needed
+        else:
+            too_large.append(name)
+    if too_large:
+        warn(f"{where}: left out {some(too_large)}, which are too large to keep with the weights.")
+    return assets
+
+
+def _read(region: plain_hdf5.Region, texts: dict[str, bytes], assets: dict[str, str]) -> Contents:
+    parsed: dict[str, Any] = {name: config.parse(text, region.file) for name, text in texts.items()}
+    with region.opened() as root:
+        tensors = plain_hdf5.scan(root, region)
+        names = weights_h5.layer_names(root, tensors)
+    contents = weights_h5.describe(tensors, names, parsed.get(CONFIG), assets)
+    contents.format = "Keras model"
+    version = config.dig(parsed.get(METADATA), "keras_version")
+    about = contents.metadata.setdefault("keras", {})
+    about |= {"version": version, "model_config": parsed.get(CONFIG)}
+    return contents
+
+
+class _Gate:
+    """ZIP has one checksum for all the weights, so the first read checks them all."""
+
+    def __init__(self, member: ZipMember) -> None:
+        self._unchecked: ZipMember | None = member
+
+    def check(self) -> None:
+        with _checking.setdefault(os.getpid(), threading.Lock()):
+            if self._unchecked is not None:
+                for _ in self._unchecked.chunks(f"{self._unchecked.file}: member {WEIGHTS!r}"):
+                    pass
+                self._unchecked = None
+
+
+class _Gated(Tensor):
+    __slots__ = ("gate", "source")
+
+    def __init__(self, source: Tensor, gate: _Gate) -> None:
+        super().__init__(source.dtype, source.shape, source.nbytes)
+        self.source, self.gate = source, gate
+
+    def chunks(self) -> Iterator[Bytes]:
+        self.gate.check()
+        return self.source.chunks()

@@ -1,0 +1,230 @@
+"""The optimizers in a `.weights.h5` file, where nothing says which slot is of which weight."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from weightpack._core.contents import Contents, Note
+from weightpack._core.dtypes import Shape
+from weightpack._core.tensor import Tensor
+from weightpack._formats.foreign.keras import config
+from weightpack._optimizers import families
+from weightpack._optimizers.state import ACCUMULATION
+from weightpack._roles import class_counters, keras_slots, kinds
+
+Groups = dict[str, list[str]]
+"""The tensors of each object, in Keras's order."""
+
+_NAMED = re.compile(r"(^|_)optimizer$")
+_HINT = re.compile(r"(^|[/_])opt(s|im[a-z]*)?($|[/_\d])")
+_INNER = re.compile(r"/inner_optimizer$")
+_OF_LOSS_SCALE = ("wrapper_step", "wrapper_learning_rate", "step_counter", "dynamic_scale")
+# The parts of Keras's own layers, in the order of their weights, and the rank of their kernels.
+_PARTS = (
+    (("query_dense", "key_dense", "value_dense", "output_dense"), 3),
+    (("forward_layer/cell", "backward_layer/cell"), 2),
+)
+_PART = re.compile(rf"(.+)/_?({'|'.join(part for parts, _ in _PARTS for part in parts)})")
+
+
+def find(groups: Groups, tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> Groups:
+    """An optimizer begins with its step. So may a layer, so it takes a name or slots as well."""
+    counting = {
+        owner: members
+        for owner, members in groups.items()
+        if owner
+        and not tensors[members[0]].shape
+        and tensors[members[0]].dtype.numpy.kind in "iu"
+        and owner.rpartition("/")[0].rpartition("/")[2] not in class_counters.LAYER_LISTS
+    }
+    weights = {n: tensors[n].shape for o in groups if o not in counting for n in groups[o]}
+    slot_shapes = {part for s in weights.values() for part in (s, s[:-1], s[:-2] + s[-1:])}
+
+    def is_optimizer(owner: str) -> bool:
+        called = (owner.rpartition("/")[2], names.get(owner, ""))
+        if any(
+            _NAMED.search(class_counters.stem(name)) or kinds.from_name(name) for name in called
+        ):
+            return True
+        shapes = [tensors[name].shape for name in groups[owner]]
+        if _HINT.search(owner):  # Keras 3, which stores names, has a rate or slots after the step
+            return set(shapes) <= {(), *slot_shapes} and (len(shapes) > 1 or not names)
+        return any(shapes) and bool(_readings(shapes, (1, 2), weights))
+
+    return {owner: members for owner, members in counting.items() if is_optimizer(owner)}
+
+
+def add(
+    contents: Contents, optimizers: Groups, layers: Groups, names: Mapping[str, str], compiled: Any
+) -> None:
+    """`compiled` is the configuration of the model's own optimizer, if the file has one."""
+    within = list(config.optimizers_within(compiled))
+    counts = Counter(each.name for each in within)
+    by_name = {each.name: each for each in within if counts[each.name] == 1}
+
+    def settings_of(group: str) -> config.OptimizerConfig:
+        name = names.get(group, "")
+        is_own = _INNER.sub("", group) == "optimizer"
+        found = config.optimizer(compiled) if is_own else by_name.get(name)
+        found = found or config.OptimizerConfig()
+        # In a list, a group is named for its class.
+        parent, _, leaf = group.rpartition("/")
+        listed = kinds.from_name(leaf) if parent and parent not in layers else None
+        return found._replace(kind=found.kind or kinds.from_name(name) or listed)
+
+    inside: dict[str, list[str]] = {}
+    for group in optimizers:
+        outer = group.rpartition("/")[0]
+        while outer and outer not in optimizers:
+            outer = outer.rpartition("/")[0]
+        inside.setdefault(outer, []).append(group)
+    for group, members in optimizers.items():
+        inner = inside.get(group, [])
+        members = _without_repeats(contents, members, [n for i in inner for n in optimizers[i]])
+        if wrapped := next((each for each in inner if _INNER.sub("", each) == group), None):
+            note = Note("state", optimizer=group, kind=settings_of(wrapped).kind)
+            for name, quantity in zip(members, _OF_LOSS_SCALE, strict=False):
+                contents.notes[name] = note._replace(quantity=quantity)
+            continue
+        if class_counters.stem(names.get(group, "")) == "multi_optimizer":
+            members = members[:2]  # those inside it may be stored under other attributes
+        _add_one(contents, _INNER.sub("", group), members, layers, settings_of(group))
+
+
+def _without_repeats(contents: Contents, members: list[str], inner: list[str]) -> list[str]:
+    """After its own variables, a wrapper repeats those of the optimizers inside it."""
+    own = max(0, len(members) - len(inner))
+    last, theirs = (Counter(contents.tensors[n].shape for n in x) for x in (members[own:], inner))
+    return members[:own] if last == theirs else members
+
+
+def _add_one(
+    contents: Contents,
+    owner: str,
+    members: list[str],
+    layers: Groups,
+    settings: config.OptimizerConfig,
+) -> None:
+    if settings.hyperparameters:
+        contents.hyperparameters[owner] = settings.hyperparameters
+    tensors, own = contents.tensors, Note("state", optimizer=owner, kind=settings.kind)
+    shapes = [tensors[name].shape for name in members]
+    weights = {name: tensors[name].shape for names in layers.values() for name in names}
+    scalars = next((index for index, shape in enumerate(shapes) if shape), len(shapes))
+    starts = range(2 if settings.has_rate and scalars > 1 else 1, min(scalars, 4) + 1)
+    readings = _readings(shapes, starts, weights) if kinds.may_keep_moments(settings.kind) else []
+    is_nadam = families.family_of_kind(settings.kind) is families.family_of("Nadam")
+    if is_nadam and not readings and shapes[-1:] == [()]:  # Keras 3 ends with the product of its u
+        readings = _readings(shapes[:-1], starts, weights)
+    readings = readings or _block_readings(shapes, starts, weights, settings)
+    start = readings[0][0] if readings else scalars
+    layouts = [layout for at, layout in readings if at == start]
+    layout = layouts[0] if len(layouts) == 1 else []
+    wanted = keras_slots.weight_shapes(layout, shapes[start : start + len(layout)])
+    trained = _trained(wanted, layers, weights) if layout else []
+    slots = dict(zip(members[start:], layout, strict=False))
+
+    has_rate = start > 1 and settings.has_rate is not False and tensors[members[1]].dtype.is_float
+    known = ("step", "learning_rate")[: 1 + has_rate]
+    for name, quantity in zip(members, known, strict=False):
+        contents.notes[name] = own._replace(quantity=quantity)
+    has_scalars = () in weights.values()
+    for position, name in enumerate(members[len(known) :]):
+        note, tensor = own._replace(address=f"position:{position}"), tensors[name]
+        if name in slots:
+            word, number = slots[name]
+            note = note._replace(role="slot", variable=trained[number], slot=word)
+            if word == "unnamed":
+                note = note._replace(slot=None)
+            elif word == "extra":  # summed gradients look the same, and must never pass for weights
+                is_average = settings.keeps_averages and note.variable is not None
+                note = note._replace(role="average" if is_average else "slot", slot=None)
+        elif is_nadam and layout and name == members[-1]:
+            note = note._replace(quantity="u_product")
+        elif tensor.shape or (has_scalars and tensor.dtype.is_float and not layout):
+            note = note._replace(role="slot")
+        contents.notes[name] = note
+
+
+def _readings(
+    shapes: list[Shape], starts: Iterable[int], weights: Mapping[str, Shape]
+) -> list[tuple[int, keras_slots.Order]]:
+    """Each way to read these as Adam's moments, after the step, perhaps a rate, and so on."""
+    return [
+        (start, layout)
+        for start in starts
+        for layout in keras_slots.interleaved(shapes[start:])
+        if keras_slots.all_occur(keras_slots.weight_shapes(layout, shapes[start:]), weights)
+    ]
+
+
+def _block_readings(
+    shapes: list[Shape],
+    starts: Iterable[int],
+    weights: Mapping[str, Shape],
+    settings: config.OptimizerConfig,
+) -> list[tuple[int, keras_slots.Order]]:
+    """Likewise for SGD, RMSprop and Adagrad, which store all of one kind of slot, then the next."""
+    family, stated = families.family_of_kind(settings.kind), settings.hyperparameters
+    if settings.kind and (family is None or family.counts_steps):
+        return []
+    if settings.keeps_averages or ACCUMULATION in stated:
+        return []
+    counts: Sequence[int] = range(1, len(family.slots) + 1 if family else 4)
+    if family and "centered" in stated:
+        counts = [1 + bool(stated.get("momentum")) + bool(stated["centered"])]
+    return [
+        (start, layout)
+        for start in starts
+        for layout in keras_slots.unnamed_blocks(shapes[start:], counts)
+        if keras_slots.all_occur(keras_slots.weight_shapes(layout, shapes[start:]), weights)
+    ]
+
+
+def _whole_layers(layers: Groups, shapes: Mapping[str, Shape]) -> Groups:
+    """Joins the parts of a layer, where their shapes are alike but their order is known."""
+    parts: dict[str, dict[str, str]] = {}
+    for match in filter(None, map(_PART.fullmatch, layers)):
+        parts.setdefault(match[1], {})[match[2]] = match[0]
+    joined = dict(layers)
+    for parent, found in parts.items():
+        ranks = {len(shapes[layers[owner][0]]) for owner in found.values()}
+        for order, rank in _PARTS:
+            if found.keys() == set(order) and ranks == {rank} and parent not in layers:
+                joined[parent] = [name for part in order for name in joined.pop(found[part])]
+    return {
+        owner: joined[owner]
+        for owner in sorted(joined, key=lambda o: class_counters.order(f"{o}/"))
+    }
+
+
+def _trained(wanted: list[Shape], layers: Groups, shapes: dict[str, Shape]) -> list[str | None]:
+    """The weight behind each of the optimizer's shapes, where only one can be meant.
+
+    Counters give the order of the layers within a class, but not how the classes interleave.
+    That shows in the shapes, as long as just one class's next layer fits at each point.
+    """
+    queues: dict[str, deque[list[str]]] = {}
+    for owner, members in _whole_layers(layers, shapes).items():
+        kind = re.sub(r"(?<=layers/)(\w+?)_\d+(?=(/\w+)?$)", r"\1", owner)
+        statistics = 2 if class_counters.stem(owner).endswith("batch_normalization") else 0
+        if trainable := members[: len(members) - statistics]:
+            queues.setdefault(kind, deque()).append(trainable)
+    order: list[str | None] = []
+    while queues:
+        at = len(order)
+        fitting = [
+            kind
+            for kind, queue in queues.items()
+            if [shapes[name] for name in queue[0]] == wanted[at : at + len(queue[0])]
+        ]
+        if len(fitting) != 1:
+            break
+        order += queues[fitting[0]].popleft()
+        if not queues[fitting[0]]:
+            del queues[fitting[0]]
+    if not queues and len(order) == len(wanted):
+        return order
+    by_shape = keras_slots.unique((shape, name) for name, shape in shapes.items())
+    return [by_shape.get(shape) for shape in wanted]

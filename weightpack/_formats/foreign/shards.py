@@ -1,0 +1,85 @@
+"""A JSON index whose `weight_map` names the files of one model: Keras, safetensors or PyTorch."""
+
+import re
+from contextlib import suppress
+
+from weightpack._core import layouts, plain_json
+from weightpack._core.contents import Contents
+from weightpack._core.errors import NotFoundError, UsageError, WeightpackError, damaged, some
+from weightpack._core.tensor import Tensor
+from weightpack._formats import diagnosis
+from weightpack._formats.foreign import plain_hdf5, safetensors
+from weightpack._formats.foreign.keras import weights_h5
+from weightpack._formats.foreign.torch import files as torch_files
+from weightpack._roles import naming
+from weightpack._storage import File
+
+
+def matches(head: bytes) -> bool:
+    return bool(re.match(rb'(?s)(\xef\xbb\xbf)?\s*\{.*"weight_map"\s*:', head))
+
+
+def read(index: File) -> Contents:
+    listed = plain_json.parse_object(index.location.read_whole(), index).get("weight_map")
+    if not isinstance(listed, dict):
+        raise damaged(index, "expected an object as its weight_map")
+    files: dict[str, set[str]] = {}
+    for tensor, value in listed.items():
+        for file_name in value if isinstance(value, list) else [value]:
+            files.setdefault(str(file_name), set()).add(tensor)
+    tensors: dict[str, Tensor] = {}
+    layer_names: dict[str, str] = {}
+    parts: list[Contents] = []
+    is_keras = False
+    for name, expected in files.items():
+        file = _shard(index, name, expected)
+        diagnosis.refuse_placeholder(file)
+        if part := _flat(file):
+            parts.append(part)
+            found = part.tensors
+        else:
+            region, is_keras = plain_hdf5.Region(file, 0, file.size), True
+            with region.opened() as root:
+                found = plain_hdf5.scan(root, region)
+                layer_names |= weights_h5.layer_names(root, found)
+        if twice := found.keys() & tensors.keys():
+            raise damaged(index, f"two of its shards both hold {some(twice)}")
+        tensors |= found
+    present = {*tensors, *(f"/{name.rpartition('/')[0]}" for name in tensors)}
+    if absent := [name for name in listed if name not in present]:
+        raise damaged(index, f"it lists {some(absent)}, which none of its shards holds")
+    if is_keras:
+        return weights_h5.describe(tensors, layer_names)
+    is_torch = any(part.format == torch_files.FORMAT for part in parts)
+    contents = Contents(tensors, format=torch_files.FORMAT if is_torch else "plain safetensors")
+    contents.has_checksums = is_torch and all(part.has_checksums for part in parts)
+    for part in parts:
+        contents.notes |= layouts.stated_notes(part)
+        contents.hyperparameters |= part.hyperparameters
+    naming.infer(contents)
+    layouts.assign(contents, layouts.known_in(parts))
+    return contents
+
+
+def _flat(file: File) -> Contents | None:
+    """A shard whose tensors have the names that the index lists."""
+    is_safetensors = safetensors.matches(file.peek(0, 16))
+    return safetensors.read(file) if is_safetensors else torch_files.read(file)
+
+
+def _shard(index: File, name: str, expected: set[str]) -> File:
+    location = index.location.parent.member(name)
+    if not location.is_file():
+        raise NotFoundError(
+            f"{location} is missing, and {index} lists it. "
+            "Copy or download all the shards into one folder."
+        )
+    try:
+        return location.open()
+    except UsageError:
+        # The Hugging Face cache has a link for each file. It may lead to the shard, and no further.
+        with suppress(WeightpackError):
+            file = index.location.parent.member(name, follow_links=True).open()
+            if (part := _flat(file)) and part.tensors.keys() == expected:
+                return file
+        raise

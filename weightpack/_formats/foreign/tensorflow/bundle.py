@@ -1,0 +1,169 @@
+"""V2 checkpoints: a table `PREFIX.index` of entries that point into `PREFIX.data-N-of-M`.
+
+Numbers are stored raw. Strings are a varint length for each, a checksum of those, then the
+contents. The entry of a sliced variable lists its pieces, which have entries of their own.
+"""
+
+import math
+import re
+import struct
+from typing import Any
+
+import numpy as np
+
+from weightpack._core import limits
+from weightpack._core.contents import Contents
+from weightpack._core.dtypes import STRING, Array, DType, Shape
+from weightpack._core.errors import (
+    NewerFormatError,
+    NotFoundError,
+    WeightpackError,
+    damaged,
+    some,
+    warn,
+)
+from weightpack._core.tensor import Computed, Tensor, crc32c, split_strings
+from weightpack._formats import diagnosis
+from weightpack._formats.foreign.tensorflow import messages, record, slices, wire
+from weightpack._formats.foreign.tensorflow.table import Table, mask, unmask
+from weightpack._formats.payloads import BigEndian, Stored, check_crc, check_within_files
+from weightpack._storage import File, Location
+
+DATA_FILE = re.compile(r"(?P<prefix>.+)\.data-\d{5}-of-\d{5}")
+VERSION = 1
+
+_MOST_HELD_SHARDS = 128
+_MOST_TRIES = 10
+
+
+def data_file(prefix: Location, shard: int, shards: int) -> Location:
+    return prefix.plus(f".data-{shard:05}-of-{shards:05}")
+
+
+def data_files(prefix: Location) -> list[Location]:
+    return [prefix.sibling(match[0]) for match in prefix.parts(DATA_FILE)]
+
+
+def read(prefix: Location) -> Contents:
+    """An index and its data are of one save if the index is still there once the data is open."""
+    for _ in range(_MOST_TRIES):
+        index = prefix.plus(".index").open()
+        try:
+            contents = _read(prefix, index)
+        except WeightpackError:
+            if index.is_current():
+                raise
+        else:
+            if index.is_current():
+                return contents
+    raise index.changed()
+
+
+def _read(prefix: Location, index: File) -> Contents:
+    diagnosis.refuse_placeholder(index)
+    entries = dict(Table(index).items())
+    limits.check(index, "the number of tensors", len(entries) - 1, limits.TENSORS)
+    if b"" not in entries:
+        raise damaged(index, "it has no header")
+    bundle = _Bundle(prefix, index, entries)
+    found = {
+        messages.text(key): bundle.tensor(key)
+        for key in entries
+        if key[:1] not in (b"", b"\0")  # the header, and pieces of sliced variables
+    }
+    check_within_files(bundle.stored)
+    if handles := [name for name, tensor in found.items() if tensor is None]:
+        warn(f"{prefix}: left out {some(handles)}: variant tensors, which hold no weights.")
+    tensors = {name: tensor for name, tensor in found.items() if tensor is not None}
+    contents = Contents(tensors, format="TensorFlow checkpoint", layout="tf", has_checksums=True)
+    if bundle.header.weightpack:
+        record.apply(bundle.header.weightpack, contents, index)
+    return contents
+
+
+class _Bundle:
+    def __init__(self, prefix: Location, index: File, entries: dict[bytes, memoryview]) -> None:
+        self._prefix, self._index, self._entries = prefix, index, entries
+        self.header = messages.parse("BundleHeader", entries[b""], index)
+        self._big_endian = self.header.endianness == 1
+        self._shards: dict[int, File] = {}
+        self.stored: dict[str, Stored] = {}
+        if self.header.version.min_consumer > VERSION:
+            raise NewerFormatError(
+                f"{index} needs a reader of version {self.header.version.min_consumer}, "
+                f"and ours is of version {VERSION}. Upgrade weightpack."
+            )
+
+    def tensor(self, key: bytes) -> Tensor | None:
+        name = messages.text(key)
+        entry = messages.parse("BundleEntry", self._entries[key], self._index)
+        dtype = messages.dtype_of(entry.dtype, self._index, name)
+        if dtype is None:
+            return None
+        shape = messages.shape_of(entry.shape, self._index, name)
+        if not entry.slices:
+            return self._whole(name, entry, dtype, shape)
+        where = f"{self._index}: tensor {name!r}"
+        pieces = []
+        for box in (slices.box(key, shape, piece, where) for piece in entry.slices):
+            if box.key not in self._entries:
+                raise damaged(where, f"its slice at {box.start} is missing")
+            piece = messages.parse("BundleEntry", self._entries[box.key], where)
+            pieces.append((box, self._whole(name, piece, dtype, box.shape)))
+        return slices.join(dtype, shape, pieces, where)
+
+    def _whole(self, name: str, entry: Any, dtype: DType, shape: Shape) -> Tensor:
+        file, offset, size = self._shard(entry.shard_id), entry.offset, entry.size
+        crc = unmask(entry.crc32c)
+        stored = Stored(file, offset, name, dtype, shape, size, None if dtype is STRING else crc)
+        least = math.prod(shape) * dtype.itemsize
+        if offset < 0 or (size < least + 4 if dtype is STRING else size != least):
+            raise damaged(stored, f"expected {least:,} bytes for shape {shape}, found {size:,}")
+        if name not in self.stored or stored.end > file.size:
+            self.stored[name] = stored
+        if dtype is STRING:
+            return _Strings(stored, crc, ">" if self._big_endian else "<")
+        return BigEndian(stored) if self._big_endian else stored
+
+    def _shard(self, number: int) -> File:
+        if number not in self._shards:
+            count = self.header.num_shards
+            location = data_file(self._prefix, number, count)
+            try:
+                file = location.open(hold=count <= _MOST_HELD_SHARDS)
+            except NotFoundError:
+                raise NotFoundError(
+                    f"{location} is missing. A checkpoint is its .index file and every one of its "
+                    ".data files: copy or download them all into one folder."
+                ) from None
+            if file.size < diagnosis.LARGEST_PLACEHOLDER:
+                diagnosis.refuse_lfs_pointer(file)
+            self._shards[number] = file
+        return self._shards[number]
+
+
+class _Strings(Computed):
+    __slots__ = ("byte_order", "crc", "stored")
+
+    def __init__(self, stored: Stored, crc: int, byte_order: str) -> None:
+        super().__init__(STRING, stored.shape, stored.nbytes - 4 + 7 * math.prod(stored.shape))
+        self.stored, self.crc, self.byte_order = stored, crc, byte_order
+
+    def announce(self) -> None:
+        self.stored.announce()
+
+    def compute(self) -> Array:
+        stored = self.stored
+        data = bytes(stored.file.read(stored.offset, stored.nbytes))
+        lengths, size = wire.varints(data, stored, math.prod(self.shape))
+        lengths_crc = crc32c(lengths.astype(f"{self.byte_order}u4").tobytes())
+        check_crc(stored, self.crc, crc32c(memoryview(data)[size:], lengths_crc))
+        return split_strings(data[size + 4 :], lengths, self.shape, stored)
+
+
+def encode_strings(strings: list[bytes]) -> tuple[bytes, int]:
+    """The stored form of a string tensor, and its checksum."""
+    lengths = list(map(len, strings))
+    lengths_crc = crc32c(np.array(lengths, "<u4").tobytes())
+    rest = struct.pack("<I", mask(lengths_crc)) + b"".join(strings)
+    return b"".join(map(wire.encode_varint, lengths)) + rest, crc32c(rest, lengths_crc)

@@ -1,0 +1,142 @@
+"""Writes V2 checkpoints, in one shard and with no slices."""
+
+from typing import Any
+
+from weightpack._core import limits
+from weightpack._core.contents import Contents
+from weightpack._core.dtypes import STRING
+from weightpack._core.errors import UnsupportedError, UsageError, some
+from weightpack._formats.foreign.tensorflow import (
+    bundle,
+    messages,
+    object_graph,
+    record,
+    state_file,
+    table,
+    v1,
+)
+from weightpack._formats.payloads import WriteOptions, payload_size, pour
+from weightpack._storage import Location, Sink
+
+_Entries = list[tuple[bytes, bytes]]
+
+
+def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
+    """The caller is the only writer of `prefix`."""
+    _check_storable(contents, prefix)
+    index, data = prefix.plus(".index"), bundle.data_file(prefix, 0, 1)
+    # A reader takes a file at the prefix itself, such as a V1 checkpoint, before an index.
+    rivals = [prefix] if prefix.is_file() else []
+    rivals += [prefix.sibling(match[0]) for match in prefix.parts(v1.SHARD)]
+    if not options.overwrite and (taken := [index] if index.is_file() else rivals):
+        raise taken[0].already_exists()
+    state = state_file.StateFile.in_folder(prefix.parent)
+    object_graph.warn_if_stale(contents, prefix)
+    facts = record.encode(contents)
+    earlier = rivals + bundle.data_files(prefix)
+    if index.is_file() and data.is_file():
+        _replace(contents, facts, prefix, earlier)
+    else:
+        _commit(contents, facts, prefix, earlier, 1, options.overwrite)
+    for file in earlier:
+        if file.name != data.name:
+            file.remove()
+    state.add(prefix.name)
+
+
+def _commit(
+    contents: Contents,
+    facts: bytes | None,
+    prefix: Location,
+    earlier: list[Location],
+    shards: int,
+    replace: bool,
+) -> _Entries:
+    """Write the data as the first of `shards`, then the index, which is the commit point."""
+    data = bundle.data_file(prefix, 0, shards).replacing(earlier)
+    index = prefix.plus(".index").replacing(earlier)
+    contents.announce()
+    entries: _Entries = []
+    text = None
+    try:
+        with data.commit_file(replace=replace, size=contents.nbytes) as sink:
+            entries = [_write_tensor(name, contents, sink) for name in contents.tensors]
+            text = _index(entries, facts, shards)
+            limits.check(index, "the size of the index", len(text), limits.HEADER_BYTES)
+        with index.commit_file(replace=replace) as sink:
+            sink.write(text)
+    except FileExistsError:
+        raise
+    except BaseException:
+        if text is not None and not (index.is_file() and index.read_whole() == text):
+            data.remove()
+        raise
+    return entries
+
+
+def _replace(
+    contents: Contents, facts: bytes | None, prefix: Location, earlier: list[Location]
+) -> None:
+    """Two files can't be renamed at once, so go by way of a data file of another name.
+
+    An index may claim more shards than its entries use, and the count is part of the data file's
+    name. After each step here the index and the file that it names are one whole checkpoint.
+    """
+    shards = 2
+    while bundle.data_file(prefix, 0, shards).is_file():
+        shards += 1
+    entries = _commit(contents, facts, prefix, earlier, shards, replace=True)
+    interim = bundle.data_file(prefix, 0, shards)
+    interim.duplicate(bundle.data_file(prefix, 0, 1))
+    with prefix.plus(".index").commit_file(replace=True) as sink:
+        sink.write(_index(entries, facts, 1))
+    interim.remove()
+
+
+def _write_tensor(name: str, contents: Contents, sink: Sink) -> tuple[bytes, bytes]:
+    tensor, offset = contents.tensors[name], sink.position
+    if tensor.dtype is STRING:
+        payload_size(name, tensor)
+        data, crc = bundle.encode_strings(tensor.read().ravel().tolist())
+        sink.write(data)
+    else:
+        crc = pour(tensor, sink)
+    entry: Any = messages.new(
+        "BundleEntry",
+        dtype=messages.DTYPE_NUMBERS[tensor.dtype],
+        shape={"dim": [{"size": size} for size in tensor.shape]},
+        offset=offset,
+        size=sink.position - offset,
+        crc32c=table.mask(crc),
+    )
+    return name.encode(errors="surrogateescape"), entry.SerializeToString()
+
+
+def _index(entries: _Entries, facts: bytes | None, shards: int) -> bytes:
+    header = messages.new(
+        "BundleHeader", num_shards=shards, version={"producer": bundle.VERSION}, weightpack=facts
+    )
+    return table.encode([(b"", header.SerializeToString()), *entries])
+
+
+def _check_storable(contents: Contents, prefix: Location) -> None:
+    if prefix.name == state_file.NAME:
+        raise UsageError(f"{prefix} is the name of TensorFlow's state file. Choose another.")
+    unfit = [
+        name
+        for name, tensor in contents.tensors.items()
+        if not _is_key(name) or tensor.dtype not in messages.DTYPE_NUMBERS
+    ]
+    if unfit:
+        raise UnsupportedError(
+            f"{prefix}: a TensorFlow checkpoint can't hold the dtype or the name of {some(unfit)}. "
+            "Cast or rename them, or use --exclude."
+        )
+
+
+def _is_key(name: str) -> bool:
+    """Whether a reader would come back to this name from its bytes."""
+    try:
+        return name[0] != "\0" and messages.text(name.encode(errors="surrogateescape")) == name
+    except UnicodeError:
+        return False

@@ -1,0 +1,289 @@
+"""TFLite: a FlatBuffer of subgraphs, whose constant tensors point into one list of buffers.
+
+A buffer holds its bytes, or in a large model gives their place after the FlatBuffer. Whatever
+else follows, such as a ZIP file of labels, is no concern of ours.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from weightpack._core import dtypes, limits
+from weightpack._core.contents import Contents
+from weightpack._core.dtypes import STRING, Array, DType, Shape
+from weightpack._core.errors import UnsupportedError, damaged
+from weightpack._core.tensor import (
+    Bytes,
+    Computed,
+    Tensor,
+    allocate,
+    bytes_of,
+    read_bits,
+    split_strings,
+)
+from weightpack._formats.foreign.flatbuffer import Table
+from weightpack._formats.payloads import Stored
+from weightpack._storage import File
+
+# The numbers of fields, with a line for each table of the schema.
+_SUBGRAPHS, _BUFFERS = 2, 4
+_TENSORS = 0
+_SHAPE, _TYPE, _BUFFER, _NAME, _QUANTIZATION, _SPARSITY, _EXTERNAL = 0, 1, 2, 3, 4, 6, 10
+_DATA, _OFFSET, _SIZE = 0, 1, 2
+_SCALE, _ZERO_POINT, _DETAILS_TYPE, _AXIS = 2, 3, 4, 6
+_ORDER, _BLOCK_MAP, _LEVELS = 0, 1, 2
+_IS_SPARSE, _DENSE_SIZE, _SEGMENTS, _INDICES = 0, 1, 3, 5
+
+_DTYPES = {
+    0: "float32", 1: "float16", 2: "int32", 3: "uint8", 4: "int64", 5: "string", 6: "bool",
+    7: "int16", 8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64",
+    15: "uint32", 16: "uint16", 17: "int4", 18: "bfloat16", 19: "int2", 20: "uint4",
+    21: "float8_e4m3fn", 22: "float8_e5m2",
+}  # fmt: skip
+_PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
+_INDEX_DTYPES = {1: "int32", 2: "uint16", 3: "uint8"}
+_BYTE, _FLOAT32 = dtypes.BY_NAME["uint8"], dtypes.BY_NAME["float32"]
+_BATCH = 1 << 17  # elements, so that their float64 copies stay small
+
+
+class _Refused(Tensor):
+    """It can be listed or left out, so that the rest of the model is still of use."""
+
+    def __init__(self, data: Stored, dtype: DType, shape: Shape, problem: str) -> None:
+        super().__init__(dtype, shape)
+        self.message = (
+            f"{data} {problem}, which we don't read. Leave it out with --exclude, "
+            "or open the model that the file was made from."
+        )
+
+    def chunks(self) -> Iterator[Bytes]:
+        raise UnsupportedError(self.message)
+
+
+class _Unpacked(Tensor):
+    """Several elements to a byte, the lowest bits first. A payload gives each a byte."""
+
+    def __init__(self, data: Stored, dtype: DType, shape: Shape) -> None:
+        super().__init__(dtype, shape)
+        self.data = data
+
+    def announce(self) -> None:
+        self.data.announce()
+
+    def chunks(self) -> Iterator[Bytes]:
+        bits, left = _PACKED_BITS[self.dtype.name], self.nbytes
+        for packed in self.data.values():
+            fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+            elements = np.stack(fields, axis=-1).ravel()[:left]
+            left -= len(elements)
+            yield bytes_of(elements)
+
+
+class _Strings(Computed):
+    """An int32 count, the offset of each string and of the end, and then the strings."""
+
+    def __init__(self, data: Stored, shape: Shape) -> None:
+        count = math.prod(shape)
+        if 4 * (count + 2) > data.nbytes:
+            raise damaged(data, f"{data.nbytes:,} bytes are too few for {count:,} strings")
+        super().__init__(STRING, shape, data.nbytes + 4 * count - 8)
+        self.data = data
+
+    def compute(self) -> Array:
+        data, count = self.data.read().tobytes(), math.prod(self.shape)
+        numbers = np.frombuffer(data, "<u4", count + 2).astype(np.int64)
+        start, lengths = 4 * len(numbers), np.diff(numbers[1:])
+        if numbers[0] != count or numbers[1] != start or (lengths < 0).any():
+            raise damaged(self.data, f"expected the offsets of {count:,} strings")
+        return split_strings(data[start:], lengths, self.shape, self.data)
+
+
+class _Level(NamedTuple):
+    """One step of the walk through a sparse tensor, along an axis of blocks or within one."""
+
+    size: int
+    stride: int
+    compressed: tuple[Stored, Stored] | None
+    """Where each row's indices start, and the indices. None if every index is there."""
+
+
+class _Densified(Computed):
+    def __init__(self, kept: Tensor, shape: Shape, levels: list[_Level], where: str) -> None:
+        super().__init__(kept.dtype, shape)
+        self.kept, self.levels, self.where = kept, levels, where
+
+    def compute(self) -> Array:
+        places, kept = self._places(), read_bits(self.kept)
+        self._require(len(kept) == len(places) == len(np.unique(places)))
+        dense = allocate(self, self.dtype.code)
+        dense[...] = 0
+        dense.reshape(-1)[places] = kept
+        return dense.view(self.dtype.numpy)
+
+    def _places(self) -> Array:
+        places: Array = np.zeros(1, np.int64)
+        for number, (size, stride, compressed) in enumerate(self.levels):
+            if compressed:
+                starts, indices = (each.read().astype(np.int64) for each in compressed)
+                counts = np.diff(starts)
+                self._require(len(starts) == len(places) + 1 and (counts >= 0).all())
+                self._require(starts[0] == 0 and starts[-1] == len(indices))
+                self._require(((indices >= 0) & (indices < size)).all())
+                places = np.repeat(places, counts) + indices * stride
+            elif len(places):
+                # Each place must lead to a value, or to a row of the next compressed level.
+                rows = (each.compressed[0] for each in self.levels[number:] if each.compressed)
+                self._require(len(places) * size <= next(rows, self.kept).shape[0])
+                places = np.add.outer(places, np.arange(size) * stride).ravel()
+        return places
+
+    def _require(self, holds: object) -> None:
+        if not holds:
+            raise damaged(self.where, f"its sparse indices don't fit its values and {self.shape}")
+
+
+class _Dequantized(Tensor):
+    """`(integer - zero) * scale`. Each channel has `run` elements in a row, and they take turns."""
+
+    def __init__(self, integers: Tensor, scales: Stored, zeros: Stored, run: int) -> None:
+        super().__init__(_FLOAT32, integers.shape)
+        self.integers, self.scales, self.zeros, self.run = integers, scales, zeros, run
+
+    def announce(self) -> None:
+        self.integers.announce()
+
+    def chunks(self) -> Iterator[Bytes]:
+        scales, position = self.scales.read(), 0
+        zeros = np.broadcast_to(self.zeros.read() if self.zeros.nbytes else 0, scales.shape)
+        for chunk in self.integers.values():
+            for start in range(0, len(chunk), _BATCH):
+                batch = chunk[start : start + _BATCH].astype(np.float64)
+                channels = np.arange(position, position + len(batch)) // self.run % len(scales)
+                position += len(batch)
+                with np.errstate(all="ignore"):
+                    values = ((batch - zeros[channels]) * scales[channels]).astype("<f4")
+                yield bytes_of(values)
+
+
+def matches(head: bytes) -> bool:
+    return head[4:8] == b"TFL3"
+
+
+def read(file: File) -> Contents:
+    model = Table.root(file)
+    buffers = model.vector(_BUFFERS, 4)
+    found: list[tuple[str, str, Table, Table]] = []
+    for number, subgraph in enumerate(model.tables(_SUBGRAPHS)):
+        for index, tensor in enumerate(subgraph.tables(_TENSORS)):
+            buffer = model.item(buffers, tensor.integer(_BUFFER, "I"))
+            if _span(buffer)[1] or tensor.integer(_EXTERNAL, "I"):
+                found.append((tensor.string(_NAME), f"#{number}.{index}", tensor, buffer))
+        limits.check(file, "the number of tensors", len(found), limits.TENSORS)
+    given = {name for name, *_ in found}
+    tensors: dict[str, Tensor] = {}
+    for name, place, tensor, buffer in found:
+        # The converter joins the names of all the ops that it fused, which can come to a lot.
+        if not name or name in tensors or len(name) > limits.NAME_CHARACTERS:
+            name = name[: limits.NAME_CHARACTERS - 100] + place
+            if name in given:
+                raise damaged(file, f"two tensors would both be named {name!r}")
+        start, size = _span(buffer)
+        file.require(start, size)
+        tensors[name] = _constant(tensor, Stored(file, start, name, _BYTE, (size,)))
+    contents = Contents(tensors, format="TFLite", layout="tflite")
+    limits.check_expansion(file, contents.nbytes, file.size)
+    return contents
+
+
+def _span(buffer: Table) -> tuple[int, int]:
+    offset = buffer.integer(_OFFSET, "Q")  # 1 is the converter's placeholder
+    return (offset, buffer.integer(_SIZE, "Q")) if offset > 1 else buffer.vector(_DATA, 1)
+
+
+def _constant(tensor: Table, data: Stored) -> Tensor:
+    number = tensor.integer(_TYPE, "b")
+    if number not in _DTYPES:
+        raise UnsupportedError(
+            f"{data} has TFLite's type number {number}, which we don't read. "
+            "Open the model that the file was made from."
+        )
+    dtype = dtypes.BY_NAME[_DTYPES[number]]
+    shape = limits.checked_shape(data.file, data.name, tensor.axes(_SHAPE))
+    if tensor.integer(_EXTERNAL, "I"):
+        return _Refused(data, dtype, shape, "has its data in another file")
+    if dtype is STRING:
+        return _Strings(data, shape)
+    if (sparsity := tensor.table(_SPARSITY)) is None:
+        stored = _numbers(data, dtype, shape)
+    elif dtype.name in _PACKED_BITS:
+        return _Refused(data, dtype, shape, "is both sparse and packed")
+    else:
+        kept = _numbers(data, dtype, (data.nbytes // dtype.itemsize,))
+        stored = _Densified(kept, shape, _levels(sparsity, shape, data), str(data))
+    quantization = tensor.table(_QUANTIZATION)
+    # A wider float may have kept the scales from its training, which no longer apply.
+    is_quantizable = "int" in dtype.name or "float8" in dtype.name
+    return _real(stored, quantization, data) if quantization and is_quantizable else stored
+
+
+def _numbers(data: Stored, dtype: DType, shape: Shape) -> Tensor:
+    size = -(-math.prod(shape) * _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
+    if size != data.nbytes:
+        problem = f"expected {size:,} bytes for {dtype.name} {shape}, found {data.nbytes:,}"
+        raise damaged(data, problem)
+    if dtype.name in _PACKED_BITS:
+        return _Unpacked(data, dtype, shape)
+    return Stored(data.file, data.offset, data.name, dtype, shape)
+
+
+def _real(integers: Tensor, quantization: Table, data: Stored) -> Tensor:
+    shape = integers.shape
+    if quantization.integer(_DETAILS_TYPE, "B"):
+        return _Refused(data, _FLOAT32, shape, "is quantized by blocks or in a way of its own")
+    scales = quantization.array(_SCALE, "float32", data.name)
+    zeros = quantization.array(_ZERO_POINT, "int64", data.name)
+    (channels,) = scales.shape
+    if not channels or (channels == 1 and not scales.read()[0]):  # as for a shape or an axis
+        return integers
+    # Early converters gave a bias the axis of its kernel.
+    axis = quantization.integer(_AXIS, "i") if len(shape) > 1 else 0
+    if channels > 1 and (axis < 0 or shape[axis : axis + 1] != (channels,)):
+        raise damaged(data, f"it has {channels:,} scales for axis {axis} of the shape {shape}")
+    if zeros.shape[0] not in (0, 1, channels):
+        raise damaged(data, f"expected {channels:,} zero points, found {zeros.shape[0]:,}")
+    return _Dequantized(integers, scales, zeros, math.prod(shape[axis + 1 :]))
+
+
+def _levels(sparsity: Table, shape: Shape, data: Stored) -> list[_Level]:
+    """In the order of the walk, the tensor's own axes are numbered first, and then a block's."""
+    order, blocked, rank = sparsity.axes(_ORDER), sparsity.axes(_BLOCK_MAP), len(shape)
+    misfit = damaged(data, f"its sparse layout does not fit the shape {shape}")
+    if (
+        sorted(order) != list(range(rank + len(blocked)))
+        or sparsity.vector(_LEVELS, 4).length != len(order)
+        or len(set(blocked) & set(range(rank))) != len(blocked)
+    ):
+        raise misfit
+    tables = dict(zip(order, sparsity.tables(_LEVELS), strict=True))
+    block = {axis: tables[rank + i].integer(_DENSE_SIZE, "i") for i, axis in enumerate(blocked)}
+    if any(size < 1 or shape[axis] % size for axis, size in block.items()):
+        raise misfit
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
+    steps = [(shape[a] // block.get(a, 1), strides[a] * block.get(a, 1)) for a in range(rank)]
+    steps += [(block[axis], strides[axis]) for axis in blocked]
+
+    def indices(table: Table, field: int) -> Stored:
+        """A union, whose type is in the field before it."""
+        dtype, holder = _INDEX_DTYPES.get(table.integer(field - 1, "B")), table.table(field)
+        if dtype is None or holder is None:
+            raise misfit
+        return holder.array(0, dtype, data.name)
+
+    return [
+        _Level(*steps[axis], (indices(table, _SEGMENTS), indices(table, _INDICES)))
+        if table.integer(_IS_SPARSE, "b")
+        else _Level(*steps[axis], None)
+        for axis, table in tables.items()
+    ]

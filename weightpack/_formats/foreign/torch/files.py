@@ -1,0 +1,174 @@
+"""The two forms of a PyTorch file. In both, a pickle refers to storages that lie outside it.
+
+zip      NAME/data.pkl, NAME/byteorder, and NAME/data/KEY for each storage
+legacy   five pickles: a magic number, a version, facts about the machine, the object, and a
+         list of keys. Then for each key the number of elements as an int64, and the elements
+"""
+
+import io
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from weightpack._core import limits
+from weightpack._core.contents import Contents
+from weightpack._core.errors import UnsupportedError, damaged, some, warn
+from weightpack._formats.foreign import unpickler, zips
+from weightpack._formats.foreign.torch.tensors import Block, Storage, storage_dtype
+from weightpack._formats.foreign.torch.walk import Walk
+from weightpack._formats.payloads import ZipMember
+from weightpack._roles import torch_files
+from weightpack._storage import File
+
+FORMAT = "PyTorch"
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_LEGACY = re.compile(
+    rb"(?s)\x80[\x02-\x05](\x95.{8})?\x8a\x0a%b|L%dL" % (_MAGIC.to_bytes(10, "little"), _MAGIC)
+)
+_PICKLE = "data.pkl"
+
+
+def is_legacy(head: bytes) -> bool:
+    return bool(_LEGACY.match(head))
+
+
+def is_zip(members: Collection[str]) -> bool:
+    folder = _folder(members)
+    is_marked = any(folder + name in members for name in ("version", ".data/version", "data/0"))
+    return is_marked and folder + _PICKLE in members
+
+
+def read(file: File) -> Contents | None:
+    """In either form. Gives None for a file of another kind."""
+    head = file.peek(0, 64)
+    if is_legacy(head):
+        return read_legacy(file)
+    members = zips.listing(file).members if head.startswith(zips.MAGICS) else {}
+    return read_zip(file, members) if is_zip(members) else None
+
+
+def _folder(members: Collection[str]) -> str:
+    return next(iter(members), "").partition("/")[0] + "/"
+
+
+def read_zip(file: File, members: Mapping[str, ZipMember]) -> Contents:
+    folder = _folder(members)
+    if f"{folder}constants.pkl" in members:
+        raise UnsupportedError(
+            f"{file} is a TorchScript program, which only PyTorch can take apart. If you trust "
+            'it, save its weights: torch.save(torch.jit.load(path).state_dict(), "weights.pt").'
+        )
+    has_checksums = members[folder + _PICKLE].crc32 != 0  # PyTorch can be told to write none
+
+    def member(name: str) -> ZipMember:
+        if folder + name not in members:
+            raise damaged(file, f"it has no member {folder + name!r:.100}")
+        found = members[folder + name]
+        return found if has_checksums else found._replace(crc32=None)
+
+    def whole(name: str) -> bytes:
+        limits.check(file, f"the size of {name}", member(name).size, limits.HEADER_BYTES)
+        return b"".join(member(name).chunks(f"{file}: member {name!r}"))
+
+    byte_order = whole("byteorder") if f"{folder}byteorder" in members else b"little"
+    if byte_order not in (b"little", b"big"):
+        raise damaged(file, f"expected little or big as its byte order, found {byte_order[:20]!r}")
+    data = whole(_PICKLE)
+    storages = _Storages(lambda key, size: Block(size, member(f"data/{key}"), byte_order == b"big"))
+    with unpickler.parsing(file):
+        root = unpickler.run(io.BytesIO(data), persistent=storages.load)
+        contents = _describe(root, file, len(data))
+    contents.has_checksums = has_checksums
+    return contents
+
+
+def read_legacy(file: File) -> Contents:
+    unplaced = ZipMember(file, 0, 0, 0, deflated=False, crc32=None)
+    storages = _Storages(lambda key, itemsize: Block(itemsize, unplaced))
+    with unpickler.parsing(file):
+        stream = _Pickles(_Start(file))
+        *_, root, keys = (unpickler.run(stream, persistent=storages.load) for _ in range(5))
+        position = pickle_size = stream.tell()
+        if sorted(map(_key, keys)) != sorted(storages.blocks):
+            raise damaged(file, "its list of storages is not that of its tensors")
+        for block in map(storages.blocks.__getitem__, map(_key, keys)):
+            file.require(position, 8)
+            size = int.from_bytes(file.peek(position, 8), "little") * block.itemsize
+            file.require(position + 8, size)
+            block.member = unplaced._replace(offset=position + 8, stored_size=size, size=size)
+            position += 8 + size
+        return _describe(root, file, pickle_size)
+
+
+class _Start(io.RawIOBase):
+    """As much of a file as its pickles may take up."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._file.size)
+        limits.check(self._file, "the size of its pickle", end, limits.HEADER_BYTES)
+        data = self._file.peek(self._position, end - self._position)
+        buffer[: len(data)], self._position = data, end
+        return len(data)
+
+
+class _Pickles(io.BufferedReader):
+    def read(self, size: int | None = -1, /) -> bytes:
+        """Room is made before anything is read, so a length from the file must be bounded."""
+        return super().read(min(size or 0, limits.HEADER_BYTES))
+
+
+class _Storages:
+    def __init__(self, new_block: Callable[[str, int], Block]) -> None:
+        self.blocks: dict[str, Block] = {}
+        self._new_block = new_block
+
+    def load(self, reference: Any) -> Any:
+        if reference[0] == "module":  # a class, with its source code
+            return reference[1]
+        _, storage_class, key, _device, count, *rest = reference
+        dtype, key = storage_dtype(storage_class), _key(key)
+        _, start, count = rest[0] if rest and rest[0] else (key, 0, count)  # part of another
+        if type(start) is not int or start < 0:
+            raise ValueError("a storage has an invalid offset")
+        if key not in self.blocks:
+            self.blocks[key] = self._new_block(key, dtype.itemsize)
+        return Storage(self.blocks[key], dtype, start, count)
+
+
+def _key(key: Any) -> str:
+    if not isinstance(key, str | int):
+        raise TypeError("a storage has an invalid key")
+    return str(key)
+
+
+def _describe(root: Any, file: File, pickle_size: int) -> Contents:
+    walk, name = Walk(str(file), pickle_size, file.size), file.location.name
+    metadata = walk.metadata(root, lone_name=name.rpartition(".")[0] or name)
+    contents = Contents(walk.tensors, format=FORMAT, layout="torch", metadata=metadata)
+    torch_files.describe(contents, walk.optimizers, walk.marks)
+    if walk.modules and not any(map(torch_files.is_modules, contents.named("weight"))):
+        place = "".join(f"[{key!r}]" for key in walk.modules[0].split("/") if key)
+        raise UnsupportedError(
+            f"{file} holds a whole pickled module, which can't be rebuilt without running its "
+            "code. If you trust it, save its weights where its classes can be imported: "
+            f'torch.save(torch.load(path, weights_only=False){place}.state_dict(), "weights.pt").'
+        )
+    if walk.left_out:
+        listed = some([f"{name or 'all'}: {reason}" for name, reason in walk.left_out.items()])
+        way_out = "Save plain dense tensors, as from to_dense(), dequantize() or state_dict()."
+        if not contents.tensors:
+            raise UnsupportedError(
+                f"{file} has only tensors that we can't read: {listed}. {way_out}"
+            )
+        warn(f"{file}: left out tensors that we can't read: {listed}. {way_out}")
+    return contents

@@ -1,0 +1,152 @@
+"""Sorts what `torch.save` was given into tensors, plain values, and what we have to leave out."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from weightpack._core import limits, trees
+from weightpack._core.arrays import as_tensor
+from weightpack._core.errors import UnsupportedError
+from weightpack._core.tensor import Tensor
+from weightpack._formats.foreign import pickles
+from weightpack._formats.foreign.torch import tensors
+from weightpack._formats.foreign.unpickler import Call, Odd, as_text
+
+_NOTHING = object()
+"""Stands for a tensor among the plain values."""
+
+_MAPPINGS = re.compile(r"collections\.(Counter|defaultdict)|.*\.(AttributeDict|EasyDict)")
+_SEQUENCES = re.compile(r"torch\.Size|(__builtin__|builtins)\.(frozen)?set")
+_NAMESPACES = ("Namespace", "SimpleNamespace")
+_LONGEST_INTEGER_BITS = 1024
+
+
+class Walk:
+    def __init__(self, where: str, pickle_size: int, file_size: int) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.marks: dict[str, object] = {}
+        """For PyTorch's own tensors. Names with the same mark are of one tensor."""
+        self.optimizers: dict[str, dict[Any, Any]] = {}
+        """The plain values of each optimizer's state_dict, by the prefix of its tensors."""
+        self.left_out: dict[str, str] = {}
+        """Why, by name."""
+        self.modules: list[str] = []
+        """Whole pickled modules that have weights."""
+        self._where, self._file_size = where, file_size
+        # Shared references let a few bytes stand for a vast tree.
+        self._most_values = 10_000 + 2 * pickle_size
+        self._most_text = (16 << 20) + 100 * pickle_size
+        self._values = self._text = self._declared = 0
+        self._searched: set[int] = set()
+
+    def metadata(self, root: Any, lone_name: str) -> dict[str, Any]:
+        """Walk all of `root`, and give its plain values."""
+        is_lone = tensors.is_tensor(root) or (isinstance(root, Call) and pickles.is_value(root))
+        plain = self._visit(root, lone_name if is_lone else "", 0)
+        if isinstance(plain, list):
+            return {str(index): item for index, item in enumerate(plain)}
+        return plain if isinstance(plain, dict) else {}
+
+    def _visit(self, value: Any, name: str, depth: int) -> Any:
+        self._values += 1
+        self._text += len(name) + (len(value) if isinstance(value, str | bytes | bytearray) else 0)
+        limits.check(self._where, "the depth of nesting", depth, limits.NESTING)
+        limits.check(self._where, "the length of a name", len(name), limits.NAME_CHARACTERS)
+        limits.check(self._where, "the number of values", self._values, self._most_values)
+        limits.check(self._where, "the size of its text", self._text, self._most_text)
+        if isinstance(value, dict | list | tuple):
+            return self._container(value, name, depth)
+        if tensors.is_tensor(value):
+            return self._tensor(value, name, depth)
+        if isinstance(value, Call):
+            return self._object(value, name, depth)
+        if isinstance(value, np.ndarray):
+            self._add(name, as_tensor(value, f"{self._where}: {name!r}"))
+            return value.item() if not value.ndim and value.dtype.kind in "biuf" else _NOTHING
+        if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER_BITS:
+            return self._visit(hex(value), name, depth)
+        return as_text(bytes(value)) if isinstance(value, bytes | bytearray) else value
+
+    def _container(self, value: Any, name: str, depth: int) -> Any:
+        prefix, is_dict = name and f"{name}/", isinstance(value, dict)
+        plain = {}
+        for number, (key, child) in enumerate(value.items() if is_dict else enumerate(value)):
+            text = f"{key}#{number}" if isinstance(key, Odd) else as_text(key)
+            count = len(self.tensors)
+            found = self._visit(child, prefix + text, depth + 1)
+            if text.endswith("_extra_state") and count == len(self.tensors):
+                with suppress(UnsupportedError):  # as a capture has it, so that it is restored
+                    self._add(prefix + text, trees.pack(child, self._where))
+            if found is not _NOTHING:
+                plain[text] = found
+        if is_dict and isinstance(value.get("state"), dict) and "param_groups" in plain:
+            self.optimizers[prefix] = plain
+        if value and not plain:
+            return _NOTHING
+        return plain if is_dict or len(plain) < len(value) else list(plain.values())
+
+    def _tensor(self, value: Any, name: str, depth: int) -> Any:
+        if (inner := tensors.unwrapped(value)) is not None:
+            return self._visit(inner, name, depth + 1)
+        if reason := tensors.why_unreadable(value):
+            self.left_out[name] = reason
+        else:
+            tensor, self.marks[name] = tensors.view(value, name, self._where)
+            self._add(name, tensor)
+        return _NOTHING
+
+    def _object(self, call: Call, name: str, depth: int) -> Any:
+        inner: Any = None
+        if pickles.is_value(call):
+            try:
+                inner = pickles.value_of(call, self._where)
+            except UnsupportedError:
+                self.left_out[name] = "a NumPy array of records or dates"
+                return _NOTHING
+        elif call.items or _MAPPINGS.fullmatch(call.function):
+            inner = call.items or next((a for a in call.arguments if isinstance(a, dict)), {})
+        elif call.elements:
+            inner = call.elements
+        elif _SEQUENCES.fullmatch(call.function) and call.arguments:
+            inner = call.arguments[0]
+        elif call.name in _NAMESPACES:
+            inner = call.state
+        if inner is not None:
+            return self._visit(inner, name, depth + 1)
+        self._search(call, name)
+        return f"<{call.function}>"
+
+    def _search(self, call: Call, name: str) -> None:
+        """We can't tell what an unknown class makes of its tensors, but can say that it has any."""
+        pending: list[Any] = [call]
+        has_tensors = has_module = False
+        while pending:
+            value = pending.pop()
+            if tensors.is_tensor(value) or (isinstance(value, Call) and value.name == "ndarray"):
+                has_tensors = True
+            elif id(value) not in self._searched:
+                self._searched.add(id(value))
+                if isinstance(value, Call):
+                    pending += [value.arguments, value.state, value.items, value.elements]
+                elif isinstance(value, dict):
+                    has_module = has_module or ("_parameters" in value and "_modules" in value)
+                    pending += value.values()
+                elif isinstance(value, list | tuple):
+                    pending += value
+        if has_tensors:
+            self.left_out[name] = f"inside a pickled {call.name}"
+        if has_tensors and has_module:
+            self.modules.append(name)
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if name in self.tensors:
+            raise UnsupportedError(
+                f"{self._where}: two tensors are both named {name!r}, once their keys are joined "
+                "by '/'. Rename one of them, and save the file again."
+            )
+        self.tensors[name] = tensor
+        self._declared += tensor.nbytes
+        limits.check(self._where, "the number of tensors", len(self.tensors), limits.TENSORS)
+        limits.check_expansion(self._where, self._declared, self._file_size)

@@ -1,0 +1,60 @@
+"""What an entry in the list of formats says: how to recognise the format, and how to read it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from weightpack._core.contents import Contents
+from weightpack._formats.payloads import ZipMember
+from weightpack._storage import File, Location
+
+
+class Signature(NamedTuple):
+    """A file that is told by its content."""
+
+    matches: Callable[[File, bytes], bool]
+    """Given the file and its first bytes."""
+    read: Callable[[File], Contents | Location]
+    """A file that only packs others gives the folder of them."""
+
+
+class Packing(NamedTuple):
+    """A file that holds other files, so that a path may go on inside it."""
+
+    matches: Callable[[bytes], bool]
+    """Given its first bytes."""
+    unpack: Callable[[File], Location]
+
+
+class Members(NamedTuple):
+    """A kind of ZIP file, which is told by its members."""
+
+    matches: Callable[[dict[str, ZipMember]], bool]
+    read: Callable[[File, dict[str, ZipMember]], Contents]
+
+
+class Marker(NamedTuple):
+    """A folder that is told by a file in it."""
+
+    names: tuple[str, ...]
+    """Any one of these is enough."""
+    read: Callable[[Location], Contents | Location | None]
+    """Given the folder. It may name what to read in its place, or decline with None."""
+    matches: Callable[[Location], bool] = lambda marker: True
+    """Given the file, for a name that other tools use too."""
+    stands_for_folder: bool = False
+    """Whether the path of the file means the whole folder."""
+
+    def is_in(self, folder: Location) -> bool:
+        files = (folder / name for name in self.names)
+        return any(file.is_file() and self.matches(file) for file in files)
+
+
+class Reader(NamedTuple):
+    description: str
+    """As it goes in the sentence "We read ...". Empty for a variant of another entry."""
+    endings: tuple[str, ...] = ()
+    """In a folder, a file with one of these is a checkpoint even if it is damaged."""
+    signature: Signature | None = None
+    members: Members | None = None
+    marker: Marker | None = None
+    packing: Packing | None = None

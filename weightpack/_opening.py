@@ -1,0 +1,127 @@
+"""Turns whatever a caller gives as a source into contents, and keeps track of open files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from weightpack import names
+from weightpack._archive import Archive
+from weightpack._core import layouts, state_dicts
+from weightpack._core.arrays import as_tensor
+from weightpack._core.contents import WEIGHT, Contents, Layout
+from weightpack._core.errors import UsageError
+from weightpack._edits.merge import merge
+from weightpack._formats import detection, resolving
+from weightpack._formats.foreign.tensorflow import state_file
+from weightpack._storage import GivenLocation, Location, PathLike, Readable, StorageOptions, locate
+
+OneSource: TypeAlias = "PathLike | Readable | Mapping[str, Any]"
+Source: TypeAlias = "OneSource | Sequence[OneSource]"
+
+
+class Opener:
+    """Closes what it opened if the `with` block fails, or else leaves that to an `Archive`."""
+
+    def __init__(self, options: StorageOptions) -> None:
+        self._options = options
+        self._locations: list[Location] = []
+
+    def __enter__(self) -> Opener:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is not None:
+            self.close()
+
+    def close(self) -> None:
+        for location in self._locations:
+            location.close()
+
+    def archive(self, contents: Contents) -> Archive:
+        return Archive(contents, self._locations)
+
+    def merged(self, source: Source) -> Contents:
+        parts = self.each(source)
+        return parts[0] if len(parts) == 1 else merge(parts, detection.add_roles)
+
+    def each(self, source: Source) -> list[Contents]:
+        """Files of one checkpoint, as a shell's `model.*` gives them, count as one source."""
+        sources = source if isinstance(source, list | tuple) else [source]
+        if not sources:
+            raise UsageError("The list of sources is empty.")
+        distinct: dict[object, Location | Mapping[str, Any]] = {}
+        located: dict[int, Location] = {}  # a stream can be read only once
+        for one in sources:
+            if isinstance(one, Mapping):
+                distinct[len(distinct)] = one
+            else:
+                location = located[id(one)] = located.get(id(one)) or self._locate(one)
+                whole = resolving.whole_of(location) if len(sources) > 1 else location
+                distinct.setdefault(whole.identity, whole)
+        given = list(distinct.values())
+        return [
+            resolving.read(one) if isinstance(one, Location) else contents_of(one)
+            for one in given
+            if not _is_redundant_state_file(one, given)
+        ]
+
+    def _locate(self, source: Any) -> Location:
+        if isinstance(source, str | os.PathLike):
+            self._locations.append(locate(source, self._options))
+        elif callable(getattr(source, "read", None)):
+            self._locations.append(GivenLocation(source))
+        else:
+            raise UsageError(
+                "Expected a path, a URL, a binary file object or an Archive as the source, "
+                f"found {type(source).__name__}."
+            )
+        return self._locations[-1]
+
+
+@contextmanager
+def opened(source: Source, options: StorageOptions = None) -> Iterator[Contents]:
+    opener = Opener(options)
+    try:
+        yield opener.merged(source)
+    finally:
+        opener.close()
+
+
+def contents_of(tensors: Mapping[str, Any]) -> Contents:
+    if isinstance(tensors, Archive):
+        return tensors._contents
+    if not isinstance(tensors, Mapping):
+        raise UsageError(
+            f"Expected a mapping from names to arrays, found {type(tensors).__name__}. "
+            "For a model, pass weightpack.tf.capture(model) or weightpack.torch.capture(model)."
+        )
+    leaves = list(names._leaves(state_dicts.with_packed_extras(tensors)))
+    contents = Contents({name: as_tensor(value, f"Tensor {name!r}") for name, value, _ in leaves})
+    known: dict[str, Layout | None] = {}
+    judged: dict[str, Layout] = {}
+    for name, _, holders in leaves:
+        for prefix, holder in holders:
+            if isinstance(holder, Archive):
+                known[name] = holder._contents.layout_of(name.removeprefix(prefix))
+            elif state_dicts.is_state_dict(holder):
+                if prefix not in judged:
+                    judged[prefix] = state_dicts.layout_of(holder)
+                known[name], contents.notes[name] = judged[prefix], WEIGHT
+    detection.add_roles(contents)
+    if len(shared := set(known.values())) == 1:
+        # An epoch or a list of losses beside a model has no axes to order.
+        axisless = (name for name, tensor in contents.tensors.items() if len(tensor.shape) < 2)
+        known |= dict.fromkeys(axisless, shared.pop())
+    if known:
+        layouts.assign(contents, known)
+    return contents
+
+
+def _is_redundant_state_file(one: object, given: Sequence[object]) -> bool:
+    if not isinstance(one, Location) or one.name != state_file.NAME or len(given) == 1:
+        return False
+    others = (other for other in given if isinstance(other, Location) and other is not one)
+    return one.is_file() and any(other.parent.identity == one.parent.identity for other in others)
