@@ -26,9 +26,9 @@ def inflater(framed: bool = False) -> Any:
 
 
 def inflate(stream: Any, data: Bytes, most: int, where: object) -> bytes:
-    from isal import igzip_lib
+    from isal import isal_zlib
 
     try:
         return bytes(stream.decompress(data, most))
-    except igzip_lib.IsalError as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # its stub calls it an instance
         raise damaged(where, f"its compressed data is invalid ({error})") from None
