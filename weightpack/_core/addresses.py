@@ -1,5 +1,6 @@
 """A tensor's place in its model, and the text that a note stores for it. See `docs/format.md`."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from weightpack._core.contents import Note
@@ -20,6 +21,7 @@ class Address(NamedTuple):
         return int(last) if last.isdecimal() and len(last) < 10 else -1
 
 
+@lru_cache(maxsize=1 << 15)  # a restore asks for each address many times
 def parse(text: str | None) -> Address:
     scheme, _, path = (text or "").partition(":")
     parts = filter(None, path.split("/"))

@@ -167,10 +167,11 @@ class OptimizerState:
 
 def states(contents: Contents) -> list[OptimizerState]:
     found: dict[str | None, OptimizerState] = {}
-    for name, note in sorted(contents.notes.items(), key=lambda item: position(item[1])):
-        if note.optimizer is not None or note.role == "slot":
-            state = found.setdefault(note.optimizer, OptimizerState(contents, note.optimizer))
-            state.members.append(name)
+    notes = contents.notes.items()
+    members = ((n, note) for n, note in notes if note.optimizer is not None or note.role == "slot")
+    for name, note in sorted(members, key=lambda item: position(item[1])):
+        state = found.setdefault(note.optimizer, OptimizerState(contents, note.optimizer))
+        state.members.append(name)
     return list(found.values())
 
 
