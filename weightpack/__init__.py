@@ -8,7 +8,16 @@ from weightpack._api import average, convert, diff, edit, load, open, save, veri
 from weightpack._archive import Archive, TensorInfo
 from weightpack._compare.difference import Change, Diff
 from weightpack._compare.verification import Verification
-from weightpack._core.errors import WeightpackError, WeightpackWarning
+from weightpack._core.errors import (
+    DamagedError,
+    ExistsError,
+    NotFoundError,
+    StorageError,
+    UnsupportedError,
+    UsageError,
+    WeightpackError,
+    WeightpackWarning,
+)
 
 if TYPE_CHECKING:
     from weightpack._restore.report import Report, RestoreError
@@ -23,11 +32,17 @@ __all__ = [
     "Change",
     "Checkpoint",
     "CheckpointManager",
+    "DamagedError",
     "Diff",
+    "ExistsError",
+    "NotFoundError",
     "Report",
     "RestoreError",
+    "StorageError",
     "TensorInfo",
     "TraceDiff",
+    "UnsupportedError",
+    "UsageError",
     "Verification",
     "WeightpackError",
     "WeightpackWarning",
