@@ -15,7 +15,7 @@ from collections import namedtuple
 from pathlib import Path
 
 HERE = Path(__file__).parent
-sys.path.append(str(HERE.parent / "tests"))
+sys.path.append(str(HERE.parent / "tests" / "support"))
 
 from servers import s3_server, web_server  # noqa: E402
 

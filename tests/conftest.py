@@ -4,6 +4,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# The tests run side by side on tiny models, so a framework's own threads only get in the way.
+for threads in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
+    os.environ.setdefault(threads, "1")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false")
 pytest.register_assert_rewrite("helpers")
 
 settings.register_profile(
@@ -15,6 +19,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """A few chosen tests run in this process, which starts sooner and lets a debugger in."""
+    is_chosen = config.option.keyword or any(".py" in path for path in config.args)
+    return 0 if is_chosen else None
 
 
 @pytest.fixture(params=["a", "a.npz", "a.h5"], ids=["directory", "npz", "h5"])

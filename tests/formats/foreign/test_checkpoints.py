@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow.compat.v1 as tf1
-from fastcrc import crc32
 from helpers import (
     NUMPY_DTYPES,
     arrays,
     assert_same,
+    masked,
     random,
     session,
     snapshot,
@@ -91,11 +91,6 @@ def test_slices_that_change_axis(tmp_path):
     options = tf.train.CheckpointOptions(experimental_sharding_callback=policy)
     tf.train.Checkpoint(w=tf.Variable(random(10, 6))).save(f"{tmp_path}/c", options)
     np.testing.assert_array_equal(wp.load(tmp_path)["w/.ATTRIBUTES/VARIABLE_VALUE"], random(10, 6))
-
-
-def masked(data):
-    crc = crc32.iscsi(data)
-    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32
 
 
 def test_big_endian_data_and_snappy_blocks(tmp_path):

@@ -1,17 +1,14 @@
 """The callback, and the rest of a Keras training's state."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import keras_of, python, random, warns
+from helpers import SUPPORT, keras_of, python, random, warns
 from models import X, assert_close, mlp, train, values
 
 import weightpack as wp
-
-TESTS = Path(__file__).parent
 
 
 @pytest.fixture
@@ -35,9 +32,9 @@ def test_a_killed_fit_ends_with_the_same_bits(backend, fitting, tmp_path):
     pytest.importorskip(backend)
     (tmp_path / "tensorflow.py").write_text("raise ImportError")
     env = os.environ | {"KERAS_BACKEND": backend, "PYTHONPATH": str(tmp_path)}
-    assert python(TESTS / "fitting.py", tmp_path, "4", env=env, check=False).returncode == 9
+    assert python(SUPPORT / "fitting.py", tmp_path, "4", env=env, check=False).returncode == 9
     assert wp.CheckpointManager(tmp_path / "killed").steps() == [3, 4]
-    assert python(TESTS / "fitting.py", tmp_path, env=env).stdout.strip() == "False"
+    assert python(SUPPORT / "fitting.py", tmp_path, env=env).stdout.strip() == "False"
     killed, unbroken = (wp.CheckpointManager(tmp_path / n).latest() for n in ("killed", "unbroken"))
     assert killed.step == 7 and killed.metrics == unbroken.metrics
     assert killed.metrics["learning_rate"] < 0.05

@@ -8,12 +8,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from fastcrc import crc32
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import weightpack as wp
 
-ROOT = Path(__file__).parent.parent
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parent.parent
 RUN = ROOT / "fixtures" / "run"
 CONTAINERS = ["a", "a.npz", "a.h5"]
 
@@ -83,7 +85,9 @@ def warns(match):
 
 
 def python(*arguments, check=True, **options):
-    options["env"] = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.get("env", {})
+    env = options.get("env", {})
+    folders = [env.get("PYTHONPATH"), str(SUPPORT), os.environ.get("PYTHONPATH")]
+    options["env"] = os.environ | env | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, **options
     )
@@ -109,6 +113,12 @@ def damage(path, array):
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     file = next(file for file in files if array.tobytes() in file.read_bytes())
     flip(file, file.read_bytes().index(array.tobytes()) + 1)
+
+
+def masked(data):
+    """The checksum as TensorFlow stores it."""
+    crc = crc32.iscsi(data)
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32
 
 
 def keras_of(generation):

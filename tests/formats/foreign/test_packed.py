@@ -16,12 +16,11 @@ import fsspec
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import fingerprint, random
+from helpers import RUN, fingerprint, random
 
 import weightpack as wp
 from weightpack._core import limits
 
-RUN = Path(__file__).parent.parent / "fixtures" / "run"
 A, B = {"w": random(2, 3), "n": np.arange(3)}, {"w": random(4, seed=1)}
 KINDS = ["tar", "tar:gz", "tar:bz2", "tar:xz", "zip", "zip:stored"]
 both = pytest.mark.parametrize("kind", ["tar:gz", "zip"])

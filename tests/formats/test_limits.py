@@ -9,7 +9,7 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
-from helpers import command, random, refused
+from helpers import command, masked, random, refused
 
 import weightpack as wp
 
@@ -39,8 +39,6 @@ def repeated_constant(file):
 
 
 def snappy_length(file):
-    from test_checkpoints import masked
-
     block = b"\xff\xff\xff\xff\x0f\1"
     footer = bytes([0, 5, 0, 5]).ljust(40, b"\0") + bytes.fromhex("57fb808b247547db")
     file.write_bytes(block + struct.pack("<I", masked(block)) + footer)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CONTAINERS, ROOT, assert_same, keras_of, python
+from helpers import CONTAINERS, SUPPORT, assert_same, keras_of, python
 
 KINDS = ["graph", *(f"{kind}{n}" for kind in ("keras", "module", "mirrored") for n in (2, 3))]
 
@@ -11,7 +11,7 @@ KINDS = ["graph", *(f"{kind}{n}" for kind in ("keras", "module", "mirrored") for
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resume")
     for process in ("first", "second"):
-        python(ROOT / "tests" / "resuming.py", process, folder)
+        python(SUPPORT / "resuming.py", process, folder)
     return folder
 
 
