@@ -16,7 +16,7 @@ def _variables(holder: Holder) -> list[str]:
 
 
 def in_lists(places: Places, model: Holder) -> None:
-    """Legacy HDF5 lists the layers that have weights, and each one's weights."""
+    """Pairs variables with a legacy HDF5 file, which lists its layers and their weights."""
     root = Branch.of(places.source, "listed")
     theirs, ours = root.numbered(), [layer for layer in model.layers or [model] if layer.listed]
     if own := root.children.get("own"):
@@ -32,7 +32,11 @@ def in_lists(places: Places, model: Holder) -> None:
 
 
 def _in_list(places: Places, weights: Mapping[str, str], branch: Branch) -> None:
-    """In a nested model the frozen weights come last, so the order depends on what was frozen."""
+    """Pairs one layer's weights with its saved list: by label if possible, or else in order.
+
+    Labels come first because a nested model lists its frozen weights last, so the order depends on
+    what was frozen.
+    """
     source, target = places.source, places.target
     names = [leaf.tensor for leaf in branch.numbered().values() if leaf.tensor]
     labels = [source.note(name).label or name for name in names]
@@ -71,7 +75,10 @@ def _ending(label: str) -> list[str]:
 
 
 def _ranked(labels: list[str]) -> list[tuple[str, int, str]]:
-    """`dense_7/bias` becomes the bias of the second dense layer, if `dense_6` is there too."""
+    """A key for each label that ignores Keras's counters: (class, rank in the class, part).
+
+    `dense_7/bias` becomes the bias of the second dense layer, if `dense_6` is there too.
+    """
     split = list(map(_ending, labels))
     owners = sorted(
         {owner for owner, _ in split}, key=lambda owner: class_counters.order(f"{owner}/")
@@ -82,7 +89,10 @@ def _ranked(labels: list[str]) -> list[tuple[str, int, str]]:
 
 
 def in_store(places: Places, model: Holder) -> None:
-    """`.weights.h5` stores each layer once, under the first attribute that leads to it."""
+    """Pairs variables with a `.weights.h5` file.
+
+    Such a file stores each layer once, under the first attribute that leads to it.
+    """
     branch = Branch.of(places.source, "store")
     while True:  # past a model that holds nothing but another, on one side only
         theirs, ours = _wrapped(branch), [layer for layer in model.layers if layer.variables]
@@ -122,6 +132,7 @@ def out_of_order(places: Places, model: Holder) -> list[str]:
 
 
 def _wrapped(branch: Branch) -> Branch | None:
+    """The saved model inside the branch, if the branch holds nothing else."""
     inner = [
         b
         for name, each in branch.children.items()
@@ -148,7 +159,7 @@ def _in_layer(places: Places, layer: Holder, branch: Branch, seen: set[str]) -> 
     }
 
     def turn(group: str) -> tuple[bool, bool, str]:
-        """The list of all layers comes last, since it lacks those stored under an attribute."""
+        """A sort key that puts the list of all layers last: it lacks those under attributes."""
         return not isinstance(held[group], Holder), group in class_counters.LAYER_LISTS, group
 
     for group in sorted(held, key=turn):
@@ -165,18 +176,22 @@ def _own_variables(places: Places, layer: Holder, saved: dict[str, str]) -> None
     if saved.keys() == layer.stored.keys() and not _lacks_a_part(places, layer, saved):
         places.pairs += [(layer.stored[key], name) for key, name in saved.items()]
         places.implied.update(layer.implied if saved else ())
-    elif saved:  # with other variables, numbers mean nothing
+    elif saved:  # the layers have different variables, so their numbers don't correspond
         places.beside |= dict.fromkeys(layer.stored.values(), min(saved.values()))
 
 
 def _lacks_a_part(places: Places, layer: Holder, saved: dict[str, str]) -> bool:
-    """As many variables need not be the same ones: a norm may have only gamma, or only beta."""
+    """Whether the live layer has a part that was switched off in the saved one.
+
+    Counting can't tell: one norm may have only gamma, and the other only beta.
+    """
     labels = (places.source.note(name).label or "" for name in saved.values())
     lacking = {part for label in labels for part in places.switched_off.get(_ending(label)[0], ())}
     return any(_ending(name)[1] in lacking for name in layer.stored.values())
 
 
 def _in_item(places: Places, item: Any, branch: Branch, seen: set[str]) -> None:
+    """Pairs a layer, or a list or dict of layers, with its branch of the file."""
     if isinstance(item, Holder):
         _in_layer(places, item, branch, seen)
         seen.update(item.variables)

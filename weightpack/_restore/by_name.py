@@ -19,7 +19,7 @@ class _Index:
             self._by_stem.setdefault(strip_suffix(name), []).append(name)
             if label := source.label(name):
                 labelled.append((label, name))
-        # Keras 3 starts a label with the name of the model, which nobody thinks of as part of it.
+        # Keras 3 starts a label with the name of the model, which users leave out.
         endings = unique((end, name) for label, name in labelled for end in endings_of(label))
         self._by_label = endings | unique(labelled)
 

@@ -12,7 +12,11 @@ _DEEPEST_WRAPPING = 3
 
 
 def locate(places: Places, graph: Graph) -> Places:
-    """Either side may have wrapped the model, as `Checkpoint(model=...)` does."""
+    """Pairs variables with tensors by their paths of attributes.
+
+    Either side may have wrapped the model, as `Checkpoint(model=...)` does, so inner objects are
+    tried as the root too.
+    """
     root, follow = Branch.of(places.source, "object"), _Follower(graph, places)
     direct = follow(graph.root, root)
     if _score(direct)[1]:
@@ -40,7 +44,7 @@ def locate(places: Places, graph: Graph) -> Places:
 
 
 def _without_stray_counts(places: Places) -> list[tuple[str, str]]:
-    """A place in the list of all variables counts only for a variable that has no other.
+    """The pairs, without those from a `variables` list whose variable is also paired otherwise.
 
     That list holds random seeds too, so a dropout layer more or less shifts it.
     """
@@ -53,6 +57,7 @@ def _without_stray_counts(places: Places) -> list[tuple[str, str]]:
 
 
 def _score(places: Places) -> tuple[int, int]:
+    """How many paired weights have the right shape, and how many are paired at all."""
     source, target = places.source, places.target
     weights = [pair for pair in places.pairs if source.note(pair[1]).role == "weight"]
     fits = (target.tensors[ours].shape == source.tensors[theirs].shape for ours, theirs in weights)

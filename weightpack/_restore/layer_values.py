@@ -20,7 +20,7 @@ from weightpack.names import strip_suffix
 
 FRAMEWORKS = {"tf": "TensorFlow", "torch": "PyTorch", "flax": "Flax"}
 
-# What only that framework calls a matrix.
+# Words for a matrix that only one framework uses.
 _TELLING_WORDS = {
     "tf": "kernel weights w W depthwise_kernel depthwise_weights recurrent_kernel",
     "torch": "weight weight_ih weight_hh",
@@ -55,7 +55,7 @@ def live_shape(live: Contents, name: str) -> Shape:
 
 
 def source_layers(plan: Plan, pairing: Pairing) -> Iterator[LayerMatch]:
-    """For each of the target's layers that names or structure give one.
+    """Matches each of the target's layers with the source's tensors, by name or structure.
 
     A tensor that is already paired with a variable goes by the variable's word.
     """
@@ -78,7 +78,7 @@ def _like(variable: str, tensor: str) -> str:
 
 
 def _same_half(source: Source, found: Layer, layer: Layer) -> Layer:
-    """A tensor beside a separable convolution's may be of either half."""
+    """The half of a saved separable convolution that corresponds to `layer`, or else `found`."""
     (scope, _, theirs), ours = found.path.rpartition("/"), layer.path.rpartition("/")[2]
     if (theirs, ours) != HALVES or "pointwise_kernel" not in layer.parts:
         return found
@@ -97,7 +97,7 @@ def _by_path(plan: Plan, pairing: Pairing, layer: Layer) -> Iterator[Layer]:
 
 
 def _paths(plan: Plan, layer: Layer, first: str) -> Iterator[str]:
-    """Those that the layer may have in a source, best first."""
+    """The paths that the layer may have in a source, best first."""
     yield layer.path
     last, others = layer.path.rpartition("/")[2], plan.target.spellings.get(first)
     # Where one layer stands for several, its variables' names lack the last component.
@@ -139,7 +139,10 @@ class LayerPair:
         self._as_stored = {n: self._stored_for(word) for word, n in layer.parts.items()}
 
     def _take_kind(self, kind: str | None, is_same_rank: bool) -> None:
-        """A graph does not say what its layers are. With the stock words, the source may."""
+        """Gives a TF1 graph's layer the saved layer's kind, if its variables have the usual names.
+
+        A graph does not say what its layers are.
+        """
         words = self._layer.parts.keys()
         if is_same_rank and words <= set(_STOCK_WORDS.get(kind or "", "").split()):
             self._layer = replace(self._layer, kind=kind)
@@ -147,7 +150,10 @@ class LayerPair:
             self._settings["depthwise"] = any(word.startswith("depthwise") for word in words)
 
     def _add_heads(self, theirs: Shape, ours: Shape) -> None:
-        """A kernel with an axis of length 1 before a matrix may be any dense layer's."""
+        """Adds attention's settings to each side whose kernel has an axis for the heads.
+
+        A kernel of shape (1, m, n) gets none, since it may be any dense layer's.
+        """
         for shape, known in ((theirs, self._saved_settings), (ours, self._settings)):
             told = attention.settings_of(self._layer.path, shape)
             is_plain = shape[:1] == (1,) and told.get("input_axes") == 1
@@ -155,7 +161,10 @@ class LayerPair:
                 known.update(told)
 
     def _stored_for(self, word: str) -> Value:
-        """In a layer of the user's own, another framework's word will do if it is the only one."""
+        """The stored tensor for one of the live layer's words.
+
+        In a custom layer from another framework, a synonym will do if only one fits.
+        """
         if word in self._by_word or self._layer.kind is not None or self._theirs == self._ours:
             return self._by_word.get(word, ABSENT)
         alike = next((words for words in _SYNONYMS if word in words), ())
@@ -168,7 +177,7 @@ class LayerPair:
         return found[0]
 
     def values(self, transformed: Collection[str]) -> dict[str, Value]:
-        """For each of the layer's variables. A transformed one needs only its tensor found."""
+        """The value for each of the layer's variables. Those in `transformed` need not fit yet."""
         for change in settings.changes(self._saved_settings, self._settings):
             self._plan.changed_settings.setdefault(change, []).append(self._layer.path)
         own_transforms = [name for name in self._as_stored if name in transformed]
@@ -195,7 +204,10 @@ class LayerPair:
         return values
 
     def _fits_only_turned(self, value: Value, live: Value) -> bool:
-        """Only where it was inferred, or the caller named this very tensor, as a mapping does."""
+        """Whether to transpose a matrix that fits only the other way round.
+
+        That is allowed only if the match was inferred, or the caller renamed this very tensor.
+        """
         is_reversed = len(live.shape) == 2 and value.shape == live.shape[::-1]
         if not is_reversed or squeezed(value.shape) == squeezed(live.shape) or not self._stated:
             return False
@@ -206,6 +218,7 @@ class LayerPair:
         return options.match == "infer" or is_named
 
     def _goes_as_stored(self) -> bool:
+        """Whether the tensors need no conversion of their layout."""
         stored = self._as_stored.values()
         fits = all(
             v and v.shape == w.shape for v, w in zip(stored, self.live.values(), strict=True)
@@ -227,7 +240,10 @@ class LayerPair:
         return {name: made[ours.part_called(word) or ""] for word, name in layer.parts.items()}
 
     def _unconverted(self, value: Value, live: Value) -> Value:
-        """A matrix from another framework goes as it is only into a layer of the user's own."""
+        """The value for a variable that no conversion covers, or a refusal.
+
+        A matrix from another framework is taken as it is only by a layer of the user's own.
+        """
         if self._theirs == self._ours:
             return value
         if value and value.shape != live.shape and squeezed(value.shape) == squeezed(live.shape):
@@ -246,7 +262,7 @@ class LayerPair:
         return split_path(self._plan.source.stored_name(value.sources[0]))[1]
 
     def _doubt_layout(self) -> None:
-        """Say so where the source does not record its layout, and its words are another's."""
+        """Warns or raises if the source has no recorded layout, but another framework's names."""
         source, other = self._plan.source, "tf" if self._ours == "torch" else "torch"
         matrices = (value for value in self._by_word.values() if len(value.shape) > 1)
         matrix = next(

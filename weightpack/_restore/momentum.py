@@ -7,6 +7,7 @@ from weightpack._restore.plan import Plan
 
 
 def with_live_rate(plan: Plan, match: Match, name: str, value: Value) -> Value:
+    """A saved momentum, rescaled to the way in which the live optimizer keeps it."""
     signs = match.slot(name).rate_signs
     theirs, ours = signs.get(match.saved.framework), signs.get(match.ours.framework)
     if not value or theirs == ours:

@@ -21,7 +21,7 @@ _UNKNOWN = f"torch.{torch_groups.UNKNOWN}"
 
 
 def tie(plan: Plan) -> None:
-    """Rewrites the notes of the plan's source. Other sources are left as they are."""
+    """Notes which weight each numbered tensor belongs to. Only PyTorch's files have any."""
     live = [name for name, optimizer in plan.target.optimizers.items() if optimizer.groups]
     source = plan.source.contents
     source = plan.source.contents = replace(
@@ -40,7 +40,7 @@ def tie(plan: Plan) -> None:
 
 
 def loose(saved: OptimizerState) -> list[str]:
-    """Its tensors that are of some parameter, though nothing says of which."""
+    """The optimizer's numbered tensors that are not tied to any weight."""
     return [
         n for n in saved.members if _is_numbered(saved, n) and not saved.contents.note(n).variable
     ]
@@ -95,7 +95,11 @@ def _by_order(plan: Plan, saved: OptimizerState, ours: str) -> dict[str, str]:
 
 
 def _overrules_the_file(plan: Plan, saved: OptimizerState, ours: str, ties: dict[str, str]) -> bool:
-    """The file's ties take each group to be in the model's order. The same module knows better."""
+    """Whether `ties`, from the live optimizer's order, may replace those read from the file.
+
+    The reader assumed that each group is in the model's order. A live optimizer knows better only
+    if its module has the same names as the saved one.
+    """
     stored = plan.source.stored_name
 
     def models(weights: Iterable[str]) -> set[str]:
@@ -118,7 +122,10 @@ def _overrules_the_file(plan: Plan, saved: OptimizerState, ours: str, ties: dict
 
 
 def _could_be_its_class(plan: Plan, saved: OptimizerState, ours: str) -> bool:
-    """For a class that the file leaves in doubt. Before PyTorch 2.6, AdamW looked just as Adam."""
+    """Whether a saved optimizer whose class is in doubt could be of the live one's class.
+
+    Before PyTorch 2.6, a file of AdamW looked just like one of Adam.
+    """
     if saved.kind == _UNKNOWN:  # a scheduler adds settings, so the saved ones may be more
         return plan.target.contents.hyperparameters[ours].keys() <= saved.hyperparameters().keys()
     told = _plain(saved.contents, saved.name or "", "param_groups", "0", "decoupled_weight_decay")

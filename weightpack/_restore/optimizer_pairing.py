@@ -55,6 +55,7 @@ def needs(plan: Plan, saved: list[OptimizerState]) -> dict[str, Need]:
 def _trained_by(
     saved: OptimizerState, plan: Plan, everything: list[str], models: list[list[str]]
 ) -> list[str]:
+    """The live weights that a saved optimizer trained, by its notes or its slots' shapes."""
     trained = {saved.contents.note(slot).variable for slot in saved.slots}
     if None not in trained:
         in_order = dict.fromkeys((*everything, *plan.recipes))
@@ -76,7 +77,7 @@ class Match:
 
     @cached_property
     def is_same_family(self) -> bool:
-        """By the name that the source gives, or else by its words for the slots."""
+        """Whether both keep the same state: by the saved class, or else by the slots' words."""
         if self.saved.kind and (self.ours.kind or self._classes):
             is_same_class = self.saved.kind.partition(".")[2] in self._classes
             is_kin = self.family is not None and self.saved.family is self.family
@@ -91,7 +92,10 @@ class Match:
 
     @cached_property
     def _words_are_guessed(self) -> bool:
-        """In a `.weights.h5` file that names no optimizer, any two slots look like Adam's."""
+        """Whether the reader only guessed what the slots are.
+
+        In a `.weights.h5` file that names no optimizer, any two slots look like Adam's.
+        """
         schemes = (address_of(note).scheme for note in self.saved.contents.notes.values())
         return self.saved.kind is None and "store" in schemes
 
@@ -126,7 +130,7 @@ class Match:
         return [word for word in known if word in theirs - ours]
 
     def tied(self, weight: str, note: Note) -> str | None:
-        """The tensor that the source ties to this weight of its own, of the note's kind."""
+        """The saved tensor of the same kind as `note`, for one of the source's weights."""
         return self._by_weight.get((weight, self.word(word_of(note), self.ours)))
 
     @cached_property
@@ -137,7 +141,10 @@ class Match:
 
     @cached_property
     def by_order(self) -> dict[tuple[str, str | None], str]:
-        """A `.weights.h5` file has no words for its slots, but keeps them in the family's order."""
+        """The saved slots by weight and word, for a file that has no words for them.
+
+        A `.weights.h5` file keeps each weight's slots in the family's order.
+        """
         if self.saved.words or self.family is None or self.family.counts_steps:
             return {}
         ours = {
@@ -154,12 +161,15 @@ class Match:
         }
 
     def is_idle(self, name: str) -> bool:
-        """A momentum that the live optimizer keeps, and multiplies by zero."""
+        """Whether a live slot is a momentum that the optimizer multiplies by zero."""
         return bool(self.slot(name).rate_signs) and self.settings(name).get("momentum") == 0
 
     @cached_property
     def by_position(self) -> dict[str, str]:
-        """For what the source does not tie to a weight, or does not say the kind of."""
+        """Pairs live tensors with saved ones by their order, where the shapes agree.
+
+        This is for tensors whose weight or kind the source does not state.
+        """
         saved, ours = self.saved, self.ours
         theirs = {n: self.word(word_of(saved.contents.note(n)), saved) for n in saved.placed}
         mine = {
@@ -191,7 +201,7 @@ class Match:
 
 
 def choose(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -> Match | None:
-    """The one that trained the same weights. Each further clue narrows down those that are left."""
+    """The saved optimizer that trained the same weights as the live one, if there is any."""
     target = plan.target
     classes = target.optimizers[ours.name].classes if ours.name in target.optimizers else []
     recipes = [plan.recipes[w] for w, _ in ours.by_weight if w in plan.recipes]
@@ -201,7 +211,7 @@ def choose(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -
         return any(weight in weights for weight, _ in match.saved.by_weight)
 
     def may_have(match: Match) -> bool:
-        """Some files don't say which weights a slot is of, and plain SGD has no slots at all."""
+        """Whether it could have trained these weights: some files don't say, or have no slots."""
         return trained_them(match) or len(match.saved.by_weight) < max(1, len(match.saved.slots))
 
     clues: list[Callable[[Match], bool]] = [

@@ -82,7 +82,10 @@ def _locate(places: Places, structure: Structure) -> Places:
 
 
 def _refuse_unsorted_dicts(places: Places, structure: Structure, counted: set[str]) -> None:
-    """Keras 2 counts the layers in a dict by their keys, and Keras 3 in the order of insertion."""
+    """Raises if layers in a dict were paired by an order that may differ between the sides.
+
+    Keras 2 counts the layers in a dict by their keys, and Keras 3 in the order of insertion.
+    """
     for layers in structure.unsorted_dicts:
         if any(counted.intersection(layer.variables) for layer in layers.values()):
             raise UsageError(
@@ -93,7 +96,7 @@ def _refuse_unsorted_dicts(places: Places, structure: Structure, counted: set[st
 
 
 def _refuse_contradiction(source: Source, placed: dict[str, str], sure: dict[str, str]) -> None:
-    """A layer's place in a list is a weak clue, which must not go against a name."""
+    """Raises if the order of the layers pairs a variable otherwise than a user's name does."""
     claimed = set(sure.values())
     for ours, theirs in placed.items():
         scheme, path = address_of(source.contents.note(theirs))

@@ -60,13 +60,15 @@ class Doubt(NamedTuple):
 
     variables: list[str]
     counts: tuple[int, int]
-    """Of the layers in the source and in the target."""
+    """How many layers the source has, and how many the target."""
     spare: str
     """A tensor or a variable of a layer that is left over."""
 
 
 @dataclass
 class Places:
+    """The pairs and doubts that come from following the source's addresses through a model."""
+
     source: Contents
     target: Contents
     pairs: list[tuple[str, str]] = field(default_factory=list)
@@ -74,8 +76,9 @@ class Places:
     beside: dict[str, str] = field(default_factory=dict)
     """For a variable, some tensor of its layer, where only the layers could be paired."""
     implied: set[str] = field(default_factory=set)
+    """Variables that their layer sets by itself, as it loads the others."""
     own_states: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For such a variable, the tensors that belong in it, by their keys."""
+    """For each variable that stands for a layer's own state, its tensors by their keys."""
     doubts: list[Doubt] = field(default_factory=list)
     other_classes: dict[str, list[str]] = field(default_factory=dict)
     """The tensors of layers whose class the target's list of layers does not have, by class."""

@@ -57,7 +57,7 @@ class Plan:
         self.values: dict[str, Tensor] = {}
         self.used: set[str] = set()
         self.transforms: dict[str, Transform] = {}
-        """The caller's, by the name of each weight."""
+        """The caller's transforms, by the name of each weight."""
         self.transformed: set[str] = set()
         self.turned: set[str] = set()
         """Variables whose matrix the source keeps the other way round."""
@@ -66,7 +66,7 @@ class Plan:
         self.changed_settings: dict[str, list[str]] = {}
         """For each change, such as of an epsilon, the layers that have it."""
         self.hyperparameters: dict[str, dict[str, float]] = {}
-        """Those to assign, by the name of an optimizer or of its group."""
+        """The values to assign, by the name of an optimizer or of its group."""
         self.warnings: list[str] = []
         self.hints: list[str] = []
         """Causes to name, should it come to a refusal."""
@@ -75,7 +75,10 @@ class Plan:
         self._in_layers = {name: layer for layer in target.layers for name in layer.parts.values()}
 
     def load(self, name: str, value: Value, dtype: DType | None = None, remark: str = "") -> bool:
-        """Record that it is loaded, or why it can't be. `dtype` is that of a computed value."""
+        """Plans to load a variable, or records why it can't be. Returns whether it will load.
+
+        `dtype` is that of a computed value.
+        """
         if not value:
             self.miss(name)
             return False
@@ -98,7 +101,7 @@ class Plan:
         return True
 
     def _has_tflite_axes(self, tensor: str) -> bool:
-        """The order depends on the op that took the tensor, so no conversion can rely on it."""
+        """Whether the tensor is in TFLite's order of axes, which varies with the op using it."""
         source = self.source.contents
         long_axes = sum(size > 1 for size in source.tensors[tensor].shape)
         return source.layout_of(tensor) == "tflite" and long_axes > 1
@@ -141,7 +144,7 @@ class Plan:
         self.record("reset", name, why)
 
     def object(self, cause: str, way_out: str, lenient_outcome: str) -> None:
-        """Something that a strict restore refuses, and a lenient one warns of."""
+        """Records a problem that a strict restore refuses, and a lenient one warns of."""
         if self.strict:
             self._objections.append(f"{cause}. {way_out}")
         else:
@@ -204,6 +207,7 @@ class Plan:
         self.report._details[status, name] = detail
 
     def _misfit(self, name: str, dtype: DType, shape: Shape) -> str | None:
+        """Why a value of this dtype and shape does not fit the variable. None if it fits."""
         wanted = self.target.contents.tensors[name]
         problem = f"expected {wanted.describe()}, found {dtype.name} {shape}"
         if dtype.numpy != wanted.dtype.numpy and (dtype.name, wanted.dtype.name) not in _WIDENINGS:
@@ -225,6 +229,7 @@ class Plan:
         return f"{problem} ({'transposed?' if is_permuted else 'as many values: reshaped?'})"
 
     def _likely(self, name: str) -> list[str]:
+        """Up to two unused tensors that resemble a missing variable in name and shape."""
         shape, leaf = sorted(self.target.contents.tensors[name].shape), name[-4:]
         stored, scores = self.source.stored, {}
         spare = [n for n in self.report.unused if stored.note(n).role == "weight"]

@@ -31,7 +31,7 @@ def _is_named(name: str, glob: str) -> bool:
 
 
 def is_resizing(found: Shape, wanted: Shape) -> bool:
-    """As against a tensor of another rank, or one with its axes in another order."""
+    """Whether the shapes differ in their sizes, and not in rank or in the order of axes."""
     return len(found) == len(wanted) and sorted(found) != sorted(wanted)
 
 

@@ -22,7 +22,10 @@ class SavedLayers:
         self._inner: dict[int, dict[str, Any]] = {}
 
     def of(self, name: str) -> tuple[str | None, dict[str, float]]:
-        """A capture notes them, a Keras model's file has a configuration, and names tell some."""
+        """The kind and the settings of a tensor's layer.
+
+        They come from a capture's notes or a Keras configuration, and a few from the name.
+        """
         note = self._stored.note(name)
         spelled = f"{name} {note.label} {note.address}"
         told = {k: v for w, each in _TELLING_NAMES.items() if w in spelled for k, v in each.items()}

@@ -59,20 +59,20 @@ class Source:
         return whole.split(len(PROJECTIONS), outputs)[name.number]
 
     def described(self, name: str) -> tuple[str | None, dict[str, float]]:
-        """The kind and the settings of the layer that held it, as far as the source knows."""
+        """The kind and the settings of a tensor's layer, as far as the source knows."""
         return self._saved_layers.of(self.stored_name(name))
 
     def read(self, name: str) -> Array:
         return self.contents.tensors[name].read()
 
     def called(self, name: str) -> str:
-        """For a message: its stored name, and its model's name for it where that is another."""
+        """A tensor's name for a message, with its label if that says something else."""
         stored = self.stored_name(name)
         label = self.stored.note(stored).label
         return repr(stored) if not label or label in stored else f"{label!r} (at {stored!r})"
 
     def label(self, name: str) -> str | None:
-        """The name that the model gave it. One that the file made up is no evidence."""
+        """The name that the model gave a tensor. None if the file only made one up."""
         return None if name in self.made_up else self.contents.note(name).label
 
     @cached_property
@@ -100,7 +100,7 @@ class Source:
 
     @cached_property
     def layers(self) -> list[Layer]:
-        """As they were saved, whatever the rename has since done to their parts."""
+        """The source's layers, grouped as they were saved, but with their tensors' new names."""
         weights = self.stored.named("weight")
         paths = (
             (self._moves.get(name, name), _place(name, self.stored.note(name))) for name in weights
@@ -116,7 +116,7 @@ class Source:
         return {name: layer for layer in self.layers for name in layer.parts.values()}
 
     def layer_at(self, path: str) -> Layer | None:
-        """By a path in which `.` and `/` are the same."""
+        """The layer at a path in any of its spellings. `.` and `/` count as the same."""
         for spelled in self._spellings:
             if layer := spelled().get(path):
                 if layer.rivals:
@@ -129,7 +129,10 @@ class Source:
 
     @cached_property
     def _spellings(self) -> list[Callable[[], dict[str, Layer]]]:
-        """Best first: names, labels, their endings, paths of attributes, and lone tensors."""
+        """Lazy indexes of the layers by path, one for each way to spell a path.
+
+        The best come first: names, labels, their endings, paths of attributes, and lone tensors.
+        """
         weights = self.contents.named("weight")
         names = [(name, strip_suffix(name)) for name in weights]
         labels = [(name, label) for name in weights if (label := self.label(name))]
@@ -149,7 +152,7 @@ class Source:
 
 
 def endings_of(path: str) -> Iterator[str]:
-    """Without one leading component, then two, while two or more are left."""
+    """The path without its first component, then its first two, down to the last two."""
     while path.count("/") > 1:
         path = path.partition("/")[2]
         yield path
@@ -170,7 +173,7 @@ def _has_store(source: Contents) -> bool:
 
 
 def _with_own_states(source: Contents) -> Contents:
-    """A Keras file's assets and adapted settings, as the one tensor that a capture has for them."""
+    """Packs each Keras layer's assets and adapted settings into one tensor, as a capture does."""
     states: dict[tuple[str, ...], dict[str, dict[str, object]]] = {}
     assets = config.dig(source.metadata, "keras", "assets")
     for place, text in assets.items() if isinstance(assets, dict) else ():
@@ -222,7 +225,10 @@ def _renamed(
 
 
 def _neutral_names(source: Contents) -> dict[str, list[str]]:
-    """Such as `rnn/l1/weight_ih`, so that a rename can pick out one layer of a stack."""
+    """Each weight's names as all frameworks share them, such as `rnn/l1/weight_ih`.
+
+    With these, a rename can pick out one layer of a stack.
+    """
     found: dict[str, list[str]] = {}
     names = source.named("weight")
     for paths in (names, [source.note(name).label or name for name in names]):
@@ -237,7 +243,10 @@ def _neutral_names(source: Contents) -> dict[str, list[str]]:
 def _moves_by_function(
     source: Contents, rename: Callable[[str], str | None], is_wanted: Callable[[str], bool]
 ) -> dict[str, str]:
-    """The function sees the stored names. If that leads nowhere, it sees the model's own."""
+    """The renames that the caller's function makes.
+
+    It is tried on the stored names, and then on the labels if the target wants none of those.
+    """
 
     def moves(spellings: Mapping[str, str]) -> dict[str, str]:
         called = {name: renaming.called(rename, old) for name, old in spellings.items()}

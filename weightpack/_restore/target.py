@@ -21,11 +21,11 @@ class Holder:
     """A Keras layer, as Keras's own files see it. Variables go by their names in the target."""
 
     classes: list[str]
-    """In snake case, the derived first."""
+    """Its class and then the base classes, in snake case."""
     stored: dict[str, str] = field(default_factory=dict)
     """Its own variables, by their keys in a `.weights.h5` file."""
     implied: list[str] = field(default_factory=list)
-    """Those of its own that it does not store, and sets as it loads the others."""
+    """Its own variables that it does not store, but sets as it loads the others."""
     own_state: str | None = None
     """The variable that stands for whatever else it saves, such as a vocabulary."""
     listed: dict[str, str] = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Holder:
     attributes: dict[str, Any] = field(default_factory=dict)
     """Holders, and lists and dicts of them."""
     variables: list[str] = field(default_factory=list)
-    """All that are in it, at any depth."""
+    """All its variables, with those of its inner layers."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Structure:
 class Optimizer(NamedTuple):
     framework: str
     classes: list[str]
-    """The derived first."""
+    """The names of its class and then of the base classes."""
     is_adjustable: bool = True
     """Whether its hyperparameters can be assigned. In a graph, they are built in."""
     schedule: Callable[[int], float] | None = None
@@ -82,13 +82,13 @@ class Changes(NamedTuple):
     from_store: Collection[str]
     """Variables whose values are as a Keras layer's own saving left them."""
     hyperparameters: Mapping[str, Mapping[str, float]]
-    """Those to assign, by the name of an optimizer or of its group."""
+    """The values to assign, by the name of an optimizer or of its group."""
     is_local: bool
     """Whether several threads may read the values."""
 
 
 def named_optimizers(given: Any) -> dict[str, Any]:
-    """From what a caller passes as `optimizer`: none, one, a list or a dict."""
+    """Names the optimizers that a caller passed: none, one, a list or a dict."""
     if isinstance(given, Mapping):
         return {str(name): each for name, each in given.items()}
     listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
@@ -113,13 +113,13 @@ class Target(ABC):
     optional: dict[str, str | None] = field(default_factory=dict)
     """Variables that a source may lack, with the warning to give then."""
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
-    """By the name that their notes use."""
+    """The live optimizers, by the name that their tensors' notes use."""
     given: set[str] = field(default_factory=set)
     """Optimizers whose names we made up, since they were passed beside the model."""
     unprepared: dict[str, list[list[str]]] = field(default_factory=dict)
-    """Optimizers with no state yet. Each may train all the weights, or else one model's.
+    """For each optimizer with no state yet, the weights it may train: all, or one model's.
 
-    There are no choices for one that knows its weights already."""
+    The list is empty for an optimizer that knows its weights already."""
     structure: Structure | None = None
     is_selection: bool = False
     """The user chose these variables, so they need not make up whole layers."""
@@ -148,7 +148,7 @@ class Target(ABC):
 
     @abstractmethod
     def assign(self, changes: Changes) -> None:
-        """Make the changes. This is the first that the model hears of the restore."""
+        """Make the changes. No earlier step of a restore touches the model."""
 
     def snapshot(self) -> Contents:
         """A copy of every value, with what is known of each layer."""

@@ -46,6 +46,7 @@ def plan_training(plan: Plan, pairs: Mapping[str, str], reset: bool) -> None:
 def _state(
     plan: Plan, name: str, paired: str | None, resumed: dict[str | None, Match], reset: bool
 ) -> None:
+    """Plans one state variable, such as a counter, a beta power or a seed."""
     live = plan.target.contents
     note, settings = live.note(name), live.hyperparameters.get(live.note(name).optimizer or "", {})
     # A graph's beta powers and global step don't say which optimizer they belong to.
@@ -60,7 +61,7 @@ def _state(
     elif match is not None:
         _counter(plan, match, name)
     elif note.optimizer is not None or reset:
-        plan.reset(name)  # with its slots, of which the report has told
+        plan.reset(name)  # along with its slots, which the report already lists
     elif not is_optimizers and (step := _global_step(plan)):
         plan.put_number(name, step)
     else:
@@ -79,13 +80,13 @@ def _start_afresh(plan: Plan, name: str, as_asked: bool) -> None:
 
 
 def _is_orphan(plan: Plan, name: str) -> bool:
-    """Its weight is not loaded, which the report says already."""
+    """Whether a slot's weight is not being loaded, which the report says already."""
     weight = plan.target.contents.note(name).variable
     return weight is not None and weight not in plan.recipes and weight not in plan.implied
 
 
 def _averages(plan: Plan, pairs: Mapping[str, str]) -> None:
-    """Those that no optimizer keeps."""
+    """Plans the moving averages that no optimizer keeps."""
     source, live = plan.source.contents, plan.target.contents
     saved = {source.note(name).variable: name for name in source.named("average")}
     for name in (name for name in live.named("average") if live.note(name).optimizer is None):
@@ -97,7 +98,7 @@ def _averages(plan: Plan, pairs: Mapping[str, str]) -> None:
 
 
 def _resume(plan: Plan, candidates: list[OptimizerState], ours: OptimizerState) -> Match | None:
-    """Plan its slots. Gives None, and says why, if the source has no state to go on from."""
+    """Plans a live optimizer's slots. Gives None, and says why, if the source has none for it."""
     match, origin = choose(plan, candidates, ours), plan.source.origin
     described = plan.target.optimizers.get(ours.name or "")
     lack = f"{origin} has no state of {_called(described.kind if described else ours.kind)}"
@@ -168,7 +169,10 @@ def _is_never_stored(plan: Plan, match: Match, name: str) -> bool:
 
 
 def _had_no_gradient(plan: Plan, match: Match, name: str) -> bool:
-    """PyTorch keeps nothing for a weight until it gets its first gradient."""
+    """Whether the slot is absent because its weight was never trained.
+
+    PyTorch keeps nothing for a weight until it gets its first gradient.
+    """
     recipe = plan.recipes.get(plan.target.contents.note(name).variable or "", ABSENT)
     is_lazy = match.saved.framework == match.ours.framework == "torch"
     return is_lazy and not match.has_loose_state and match.saved.weights.isdisjoint(recipe.sources)
@@ -199,7 +203,10 @@ def _like(recipe: Value, slot: Value) -> Value:
 
 
 def _negative_square(plan: Plan, match: Match, values: Mapping[str, Value]) -> str | None:
-    """Where no name vouches for a slot, or a transform has been at it, its values may tell."""
+    """Describes a slot of squares that would get negative values, if there is one.
+
+    Only slots that were guessed or transformed are read.
+    """
     read = plan.source.read
     for name, value in values.items():
         is_transformed = plan.target.contents.note(name).variable in plan.transformed
@@ -243,7 +250,10 @@ def _counter(plan: Plan, match: Match, name: str) -> None:
 
 
 def _warn_of_restarted_schedule(plan: Plan, match: Match, quantity: str) -> None:
-    """PyTorch's and optax's SGD count no steps, nor does a graph with no global step."""
+    """Warns if a live schedule must start again because the source has no step.
+
+    PyTorch's and optax's SGD count no steps, nor does a graph with no global step.
+    """
     ours = plan.target.optimizers.get(match.ours.name or "")
     # optax has a counter in such an optimizer only for the sake of a schedule.
     has_schedule = ours is not None and (ours.schedule or ours.framework == "optax")

@@ -21,7 +21,7 @@ from weightpack.names import strip_suffix
 
 
 def by_weight(transforms: Transforms, target: Target) -> dict[str, Transform]:
-    """With each glob replaced by the weights that it matches. An exact name wins over a glob."""
+    """The transform for each weight that a name or a glob matches. An exact name wins."""
     weights = dict.fromkeys(target.contents.named("weight"))
     keys = {key: key for key in transforms if key in weights}
     for key, transform in transforms.items():
@@ -82,7 +82,10 @@ class Transformer:
 
 
 def _takes_source(transform: Transform) -> bool:
-    """An optional second parameter, such as `np.transpose` has, is the function's own business."""
+    """Whether the transform requires a second argument, for the source's other tensors.
+
+    An optional one, such as `np.transpose` has, does not count.
+    """
     try:
         parameters = inspect.signature(transform).parameters.values()
     except (TypeError, ValueError):  # built-in functions may have no signature
@@ -130,7 +133,7 @@ class SourceTensors(Mapping[str, Array]):
 
 
 class _OfSeveral(Value):
-    """Nothing says what a function of several weights means for their slots and averages."""
+    """A transform of several tensors. Its slots are refused, since they can't be derived."""
 
     def for_slots(self, slot_of: Callable[[str], Value]) -> Value:
         refusal = "it can't follow a transform of several tensors (it would follow a concat rule)"

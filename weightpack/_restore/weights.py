@@ -82,7 +82,7 @@ def _lack(plan: Plan, name: str) -> None:
 
 
 def _check_tie(plan: Plan, name: str, rival: Value) -> None:
-    """One variable can take two tensors only if they are equal."""
+    """Objects if a tied variable would get two tensors that differ."""
     if (loaded := plan.values.get(name)) is None:
         return
     loaded = loaded.loaded if isinstance(loaded, Resized) else loaded

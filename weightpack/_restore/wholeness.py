@@ -14,6 +14,7 @@ _ADAPTER = re.compile(r"(?P<host>.*?)/?[^/]*(lora|adapter)[^/]*(/.*)?", re.IGNOR
 
 
 def check(plan: Plan) -> None:
+    """Objects if a layer is loaded without one of its saved parts that affects its output."""
     if plan.target.is_selection:
         return
     source = plan.source
@@ -43,7 +44,7 @@ def check(plan: Plan) -> None:
 
 
 def _is_part(plan: Plan, layer: Layer, word: str, taken: dict[str, str]) -> bool:
-    """A scope is not always a layer: it may only be where unrelated variables were made."""
+    """Whether `word` is a part of the loaded layer, and not just a variable in the same scope."""
     note = plan.source.contents.note(next(iter(taken.values())))
     scheme, path = address_of(note)
     if note.kind or scheme in ("listed", "store") or "".join(path[-2:-1]).startswith("#"):
@@ -53,6 +54,7 @@ def _is_part(plan: Plan, layer: Layer, word: str, taken: dict[str, str]) -> bool
 
 
 def _matters(plan: Plan, word: str, name: str) -> bool:
+    """Whether leaving the tensor out would change the outputs. A bias of zeros would not."""
     tensor = plan.source.contents.tensors[name]
     if word in (*BIAS.split(), "beta") and tensor.dtype.is_float:
         return any(values.any() for values in tensor.values())

@@ -12,7 +12,7 @@ from weightpack._roles.torch_files import is_modules
 
 
 def with_inner_names(source: Contents, target: Target, rename: Rename | None) -> Contents:
-    """Gives the one state_dict that fits its own keys as labels, which a restore goes by too."""
+    """Finds the state_dict that fits the target, and labels its tensors with their own keys."""
     models: dict[str, dict[str, str]] = {}
     for name in source.named("weight"):
         if source.layout_of(name) == "torch" and not source.note(name).label:
