@@ -59,7 +59,7 @@ class _Moved(Exception):
 
 
 def signature(format: str) -> dict[str, Any]:
-    """With the format in it, a conversion of our checkpoint does not pass for ours."""
+    """The metadata that marks a manager's save. It names the format, so a conversion is unsigned."""
     return {"saved_by": f"{_SIGNER} ({format})"}
 
 
@@ -76,12 +76,12 @@ def header_of(entry: Entry, contents: Contents) -> Header:
 
 
 def is_damage(error: Exception) -> bool:
-    """A step that we can make nothing of is damaged, unless it asks for a newer reader."""
+    """Whether the error means that a step is damaged, and not that it needs a newer reader."""
     return isinstance(error, UNREADABLE) and not isinstance(error, NewerFormatError)
 
 
 class Run:
-    """One look at a folder. Headers are read only where names leave a doubt."""
+    """The steps in a folder at one moment. Headers are read only where names leave a doubt."""
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class Run:
         self.recorded = self._state if recorded is None else recorded
         """The latest according to the state file: None with no such file, "" if it is invalid."""
         self.named = self._named()
-        """What that stands for, if it is there."""
+        """The checkpoint that `recorded` names, if it exists."""
         self.by_step: dict[int, list[Entry]] = {}
         ours = [entry for entry in self.entries if entry.has_our_name]
         members = [*self._others(bool(ours)), *ours]
@@ -129,7 +129,7 @@ class Run:
     def first_whole(
         self, entries: Iterator[Entry], read: Callable[[Entry], T]
     ) -> tuple[T | None, list[tuple[Entry, WeightpackError]]]:
-        """The first that `read` accepts, and the damaged ones before it."""
+        """What `read` gives for the first entry that is whole, and the damaged entries before it."""
         passed: list[tuple[Entry, WeightpackError]] = []
         for entry in entries:
             before = entry.version() if self.folder.is_local else None
@@ -150,7 +150,10 @@ class Run:
         return None, passed
 
     def confirm(self) -> None:
-        """Call this before believing that something is missing: it may just have been pruned."""
+        """Raises `_Moved` if the folder has changed since it was listed.
+
+        Call this before believing that a step is missing: it may just have been pruned.
+        """
         if self.may_look_again and (
             _numbered(self.folder.names() or []) != _numbered(self._names)
             or _recorded(self.folder) != self._state
@@ -158,7 +161,7 @@ class Run:
             raise _Moved
 
     def _recency(self, step: int) -> tuple[bool, int]:
-        """What is above the state file's latest was left by an earlier attempt."""
+        """A sort key for steps. Those above the state file's latest are leftovers, and rank last."""
         named = self.named
         is_left_over = (
             named is not None
@@ -207,7 +210,7 @@ class Run:
         numbered = [entry for entry in numbered if entry.series == series] or numbered
         runs = {entry.series for entry in numbered}
         kinds = [count for _, count in Counter(map(_kind, numbered)).most_common(2)]
-        if not known and len(kinds) == 2 and kinds[0] == kinds[1]:  # which are the exports?
+        if not known and len(kinds) == 2 and kinds[0] == kinds[1]:  # can't tell steps from exports
             runs = {entry.location.name for entry in numbered}
         if len(runs) > 1:
             self.rivalry = (
@@ -227,7 +230,7 @@ class Run:
         return numbered
 
     def _matching(self, pattern: str, entries: list[Entry]) -> list[Entry]:
-        """A name that fits the pattern is a step, even if it is too damaged to look like one."""
+        """The entries whose names fit the pattern, with any files too damaged to be recognised."""
         regex = re.compile(re.escape(pattern).replace(r"\{step\}", "([0-9]{1,18})"))
         by_name = {entry.location.name: entry for entry in entries}
         taken = {name for e in self.entries for name in (e.location.name, *e.parts)}
@@ -243,7 +246,10 @@ class Run:
 
 
 def steadily(survey: Callable[[], Run], look: Callable[[Run], T]) -> T:
-    """Look again when a writer gets in the way, since readers take no lock."""
+    """Calls `look` on a survey of the run, and again on a new one if a writer got in the way.
+
+    Readers take no lock.
+    """
     for _ in range(_MOST_LOOKS):
         with suppress(_Moved):
             run = survey()

@@ -23,6 +23,6 @@ PART_WORDS = {
 def conversion_of(
     kind: str | None, layout: Layout, by_word: Mapping[str, Value]
 ) -> Conversion | None:
-    """The way in which these tensors hold a layer of that kind, if they do."""
+    """The conversion for a layer of this kind and layout that fits these tensors, if any."""
     candidates = (each for each in CONVERSIONS if each.kind == kind and layout in each.layouts)
     return next((each for each in candidates if each.fits(each.parts(by_word))), None)

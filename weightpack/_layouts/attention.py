@@ -33,7 +33,7 @@ class Third(str):
 
 
 def projections(name: str, word: str) -> list[tuple[str, str, str]]:
-    """For a tensor of PyTorch's attention: each projection that has it, as what word and name."""
+    """The (projection, word, name) of each layer that shares a tensor of PyTorch's attention."""
     if word in _FUSED:
         return [(each, _FUSED[word], Third.of(name, n)) for n, each in enumerate(PROJECTIONS)]
     return [(*_APART[word], name)] if word in _APART else []

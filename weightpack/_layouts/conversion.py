@@ -29,7 +29,10 @@ def unchanged(parts: Parts, settings: Settings) -> Mapping[str, Value]:
 
 
 class Conversion(NamedTuple):
-    """To and from the kind's neutral layout, which is that of Keras 3 unless its module says so."""
+    """Converts one kind of layer to and from its neutral layout.
+
+    The neutral layout is that of Keras 3, unless the kind's module says otherwise.
+    """
 
     kind: str
     layouts: tuple[Layout, ...]
@@ -38,7 +41,7 @@ class Conversion(NamedTuple):
     to_neutral: Step = unchanged
     from_neutral: Step = unchanged
     fits: Callable[[Parts], bool] = bool
-    """Tells it from the kind's other conversions for the same layout. The first to fit is used."""
+    """Whether it applies to these parts. Of a kind's conversions, the first to fit is used."""
     refit: Callable[[Parts, Parts, Parts, Settings], Mapping[str, Value]] | None = None
     """A last step, which also sees the shapes of the source's parts and of the live layer's."""
 
@@ -60,7 +63,10 @@ class Conversion(NamedTuple):
 def convert(
     parts: Parts, theirs: Conversion, ours: Conversion, saved: Settings, live: Settings, like: Parts
 ) -> Parts:
-    """`like` has the live layer's shapes. Its settings stand in for those that the source lacks."""
+    """Converts the source's parts to the live layer's layout, by way of the neutral one.
+
+    `like` has the live layer's shapes. Live settings stand in for those that the source lacks.
+    """
     assumed = {key: value for key, value in live.items() if key not in _ONLY_OURS}
     neutral = Parts({**parts, **theirs.to_neutral(parts, {**assumed, **saved})})
     made = Parts({**neutral, **ours.from_neutral(neutral, live)})

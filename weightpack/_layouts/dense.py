@@ -16,7 +16,7 @@ _NO_MATRIX = "the einsum's equation or bias is not that of a dense layer: give a
 
 
 def _input_axes(parts: Parts, settings: Settings) -> int | None:
-    """None where nothing says that the kernel is a general one, and not a convolution's."""
+    """How many of the kernel's axes are inputs. None unless it is a general dense layer's."""
     kernel, bias = parts["kernel"].shape, parts["bias"].shape
     if len(kernel) <= 2:
         return None
@@ -45,7 +45,7 @@ def _from_tf(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _unflattened(made: Parts, saved: Parts, live: Parts, settings: Settings) -> dict[str, Value]:
-    """A matrix gets the live layer's axes, unless the source divides it in another way."""
+    """Reshapes a matrix to the live kernel's axes. Refuses if the source's were different."""
     kernel, bias, shape = made["kernel"], made["bias"], live["kernel"].shape
     axes, is_turned = int(settings.get("input_axes", 1)), bool(settings.get("outputs_first"))
     if not axes:

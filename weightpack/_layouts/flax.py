@@ -20,7 +20,10 @@ _RESET_BEFORE = (
 
 
 def _turned(kernel: Value) -> Value:
-    """By default, Flax neither mirrors a transposed convolution's kernel nor swaps its channels."""
+    """Mirrors a transposed convolution's kernel and swaps its channels.
+
+    By default, Flax neither mirrors a transposed convolution's kernel nor swaps its channels.
+    """
     return kernel.moved(lambda a: np.flip(a, tuple(range(a.ndim - 2))).swapaxes(-1, -2))
 
 
@@ -85,7 +88,7 @@ def _from_gru(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _gru_biases(parts: Parts) -> tuple[list[Value], Value]:
-    """One for each gate, and the new gate's second, which can't be added to its first."""
+    """The three gates' biases, and the new gate's recurrent bias, which must stay apart."""
     if parts["bias"] and not parts["recurrent_bias"]:
         return [parts["bias"].refused(_RESET_BEFORE)] * 3, parts["bias"].refused(_RESET_BEFORE)
     first, second = parts["bias"].split(3), parts["recurrent_bias"].split(3)

@@ -7,7 +7,7 @@ from typing import Any
 Lookup = Callable[[str], Any]
 """Gives a layer's attribute, or an entry of its configuration. None if it has no such thing."""
 
-# The first row that fits is the one, since Keras 2 derives other convolutions from the plain ones.
+# The first row that fits wins, since Keras 2 derives other convolutions from the plain ones.
 _KINDS = {
     r"(Einsum)?Dense": "dense",
     r"Embedding": "embedding",
@@ -36,6 +36,7 @@ _EQUATION = re.compile(r"([.\w]+),(\w+)->([.\w]+)")
 def described(
     classes: list[str], get: Lookup, is_keras3: bool
 ) -> tuple[str | None, dict[str, float]]:
+    """The kind and the settings of a layer, from the names of its classes and its attributes."""
     fitting = (kind for names, kind in _KINDS.items() for c in classes if re.fullmatch(names, c))
     kind = next(fitting, None)
     settings = {

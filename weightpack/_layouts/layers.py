@@ -52,7 +52,7 @@ _IN_KERAS_STACK = re.compile(
 @dataclass(eq=False)
 class Layer:
     path: str
-    """With `/` between its components."""
+    """Its components are joined by `/`, whatever the framework uses."""
     parts: dict[str, str] = field(default_factory=dict)
     """The name of each tensor, by the last component of its path. It may be a `Third`."""
     kind: str | None = None
@@ -91,12 +91,15 @@ def group(paths: Iterable[tuple[str, str]]) -> dict[str, Layer]:
 
 
 def as_in_cell(path: str) -> str:
-    """With the scope of a TF1 cell put back, which a rename may have replaced."""
+    """The path with the scope of a TF1 cell put back, which a rename may have replaced."""
     return re.sub(rf"/(?={_IN_CELL})", "/cell/", path, count=1)
 
 
 def _with_depths(paths: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Keras names a stack's cells by a counter, which may start anywhere."""
+    """Respells the paths of stacked Keras cells by their depth: `l0`, `l1` and so on.
+
+    Keras names a stack's cells by a counter, which may start anywhere.
+    """
     matched = [(name, path, _IN_KERAS_STACK.fullmatch(path)) for name, path in paths]
     stacks: dict[str, dict[str, int]] = {}
     for match in filter(None, (match for *_, match in matched)):
@@ -133,13 +136,13 @@ def _below(scope: str, layer: str) -> str:
 
 
 def _scope_of(path: str) -> str:
-    """The tensors of a TF1 cell may be in scopes of their own."""
+    """The layer's path as written, without the inner scopes of a TF1 cell."""
     in_cell = re.sub(rf"((?:^|/){_CELL})/{_IN_CELL}", r"\1/", path.replace(".", "/"))
     return in_cell.rpartition("/")[0]
 
 
 def _without_needless_levels(scope: str, scopes: Container[str]) -> str:
-    """A recurrent layer's depth and direction count only where it has more than one."""
+    """Drops a recurrent layer's depth and direction from a path, where it has only one."""
     if not (match := _IN_STACK.fullmatch(scope)):
         return scope
     module = match["module"]

@@ -56,13 +56,13 @@ def _to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _refused(parts: Parts, why: str) -> Parts:
-    """Even the parts that the source lacks, so that the report gives the cause for each."""
+    """Refuses every part, even those the source lacks, so the report gives each its cause."""
     some = next(filter(None, parts.values()), ABSENT)
     return Parts({part: (parts[part] or some).refused(why) for part in _TORCH_LSTM})
 
 
 def _of_plain_lstm(step: Step, parts: Parts, settings: Settings) -> Mapping[str, Value]:
-    """Takes the step if the source's LSTM computes what the live one does."""
+    """Applies `step`, or refuses if the LSTMs differ in peepholes or in a projection."""
     if parts["peepholes"]:
         why = "the source's LSTM has peepholes, through which its gates see the cell's state"
     elif bool(parts["projection"]) != bool(settings.get("projects")):
@@ -73,7 +73,10 @@ def _of_plain_lstm(step: Step, parts: Parts, settings: Settings) -> Mapping[str,
 
 
 def _from_cudnn(parts: Parts, settings: Settings) -> dict[str, Value]:
-    """CuDNNLSTM and CuDNNGRU have two biases end to end, and each gate's matrix by columns."""
+    """Converts the parts of a CuDNNLSTM or CuDNNGRU, and leaves any others alone.
+
+    Those have two biases end to end, and each gate's matrix by columns.
+    """
     recurrent = parts["recurrent_kernel"].shape
     if len(recurrent) != 2 or not 0 < recurrent[0] <= recurrent[1]:
         return {}
@@ -121,7 +124,7 @@ def _gru_to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _unstacked(kernel: Value, state: float) -> dict[str, Value]:
-    """TF1's cells have one kernel, for the input and the state together."""
+    """Splits the single kernel of a TF1 cell into the input's and the state's."""
     return {
         "kernel": kernel.moved(lambda array: array[: -int(state)]),
         "recurrent_kernel": kernel.moved(lambda array: array[-int(state) :]),
@@ -138,7 +141,7 @@ def _rnn_to_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _forget_bias(bias: Value, settings: Settings) -> Array:
-    """TF1's cell adds a constant to its forget gate, and does not store it."""
+    """The constant that a TF1 cell adds to its forget gate without storing it, as a bias."""
     return np.repeat([0, settings.get("forget_bias", 1), 0, 0], math.prod(bias.shape) // 4)
 
 
@@ -158,7 +161,10 @@ def _lstm_to_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _gru_from_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
-    """Its gates are reset, update. The cuDNN-compatible cell has the candidate in two halves."""
+    """Converts a TF1 GRU, whose gates are in the order reset, update.
+
+    The cuDNN-compatible cell has the candidate in two halves.
+    """
     kernel, bias = (parts[f"gates_{part}"].reordered((1, 0)) for part in _TF1)
     halves = [parts["candidateinput_kernel"], parts["candidatehidden_kernel"]]
     candidate = parts["candidate_kernel"] or joined(halves, axis=0)
@@ -170,7 +176,7 @@ def _gru_from_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 
 def _keras1(kind: str, gates: str) -> Conversion:
-    """Keras 1 kept each gate's tensors apart."""
+    """The conversion from Keras 1, which kept each gate's tensors apart."""
 
     def fused(parts: Parts, settings: Settings) -> dict[str, Value]:
         return {

@@ -34,7 +34,10 @@ def conflict(theirs: str | None, ours: str | None, saved: Settings, live: Settin
 
 
 def changes(saved: Settings, live: Settings) -> Iterator[str]:
-    """Those that the user can undo. A setting that is a word is stored as `key=word`."""
+    """Describes each changed setting that alters the outputs, and that the user can set back.
+
+    A setting that is a word is stored as `key=word`.
+    """
     for key in _CHANGING_OUTPUTS:
         if key in saved and key in live and not math.isclose(saved[key], live[key], rel_tol=1e-6):
             yield f"{key} was {saved[key]:g} and is now {live[key]:g}"

@@ -30,7 +30,7 @@ class Value:
     """Where its optimizer's slots come from, if not by the same steps."""
     problem: str | None = None
     is_absent: bool = False
-    """Something that it needs is not in the source."""
+    """Whether a tensor that it needs is missing from the source."""
 
     def __bool__(self) -> bool:
         return not self.is_absent
@@ -51,7 +51,7 @@ class Value:
         return np.asarray(self.make(*(value.compute(read) for value in self.inputs)))
 
     def for_slots(self, slot_of: Callable[[str], Value]) -> Value:
-        """The same steps, taken from each source's slot."""
+        """The value for this weight's slot: the same steps, applied to each source's slot."""
         if self.slots_from is not None:
             return self.slots_from.for_slots(slot_of)
         if self.make is None:
@@ -60,7 +60,7 @@ class Value:
         return derived(self.make, [value.for_slots(slot_of) for value in self.inputs], self.shape)
 
     def moved(self, move: Make) -> Value:
-        """`move` rearranges elements, and does no arithmetic."""
+        """The result of `move`, which must only rearrange elements and do no arithmetic."""
         return rearranged(move, [self])
 
     def expecting(self, condition: bool, what: str) -> Value:
@@ -72,7 +72,7 @@ class Value:
         return replace(self, problem=self.problem or why)
 
     def with_rank(self, rank: int) -> Value:
-        """Leading axes of length 1 may come and go."""
+        """The value with leading axes of length 1 added or removed, to have this rank."""
         extra = len(self.shape) - rank
         fitting = self.expecting(
             all(size == 1 for size in self.shape[: max(extra, 0)]), f"{rank} axes"
@@ -94,12 +94,12 @@ class Value:
         return [piece(index) for index in range(count)]
 
     def reordered(self, order: Sequence[int]) -> Value:
-        """With the equal parts of its last axis in another order."""
+        """The value with the equal parts of its last axis in another order."""
         parts = self.split(len(order))
         return joined([parts[index] for index in order])
 
     def plus(self, other: Value) -> Value:
-        """Two biases that are only ever added have the same gradient, and so the same slots."""
+        """The sum of two biases. It takes the first one's slots, since both have one gradient."""
         if not other:
             return self
         same = self.expecting(self.shape == other.shape, f"shape {other.shape}")

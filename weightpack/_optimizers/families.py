@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 class Slot(NamedTuple):
     words: str
-    """What it is called, in any framework or generation."""
+    """The slot's names, separated by spaces, in any framework or generation."""
     is_square: bool = False
-    """Made of squares or magnitudes, and so never negative."""
+    """Whether it is made of squares or magnitudes, and so never negative."""
     rate_signs: Mapping[str, int] = {}
     """The frameworks that keep it multiplied by the learning rate, and with which sign."""
 
@@ -20,7 +20,7 @@ class Family(NamedTuple):
     slots: Mapping[str, Slot] = {}
     """In the order in which Keras 2.11 and later store them."""
     tf1_orders: tuple[str, ...] = ()
-    """TF1 numbers its slots, as in `RMSProp_1`. Their meaning depends on how many there are."""
+    """The order of TF1's numbered slots, such as `RMSProp_1`, for each possible count of them."""
     counts_steps: bool = True
     """Whether an update depends on how many came before it."""
 
@@ -116,7 +116,7 @@ _BY_CLASS = {_plain(name): family for family in FAMILIES for name in family.clas
 
 
 def family_of(name: str) -> Family | None:
-    """From a class, or from a name that was made from one, such as `adam_w_1`."""
+    """The family of a class, or of a name that was made from one, such as `adam_w_1`."""
     return _BY_CLASS.get(_plain(name))
 
 

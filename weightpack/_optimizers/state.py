@@ -67,7 +67,7 @@ class OptimizerState:
 
     @cached_property
     def kind(self) -> str | None:
-        """Such as "keras.SGD". Format 1.0 has none, but may have named it for its class."""
+        """The optimizer's kind, such as "keras.SGD". Format 1.0 has none, so there the name tells."""
         if stated := next(filter(None, (self.contents.note(n).kind for n in self.members)), None):
             return stated
         if self.name and self.contents.layout == "torch":
@@ -87,7 +87,10 @@ class OptimizerState:
         return not self.slots and self.value("step") == 0
 
     def scalars(self, quantity: str) -> list[str]:
-        """TF1 does not say which optimizer a beta power belongs to, but its scope may."""
+        """The names of this optimizer's tensors that hold a quantity, such as "step".
+
+        TF1 does not say which optimizer a beta power belongs to, so there its scope decides.
+        """
         notes, quantity = self.contents.notes, _SYNONYMS.get(quantity, quantity)
         found = self._scalars.get(quantity, [])
         if own := [name for name in found if notes[name].optimizer == self.name]:
@@ -138,7 +141,10 @@ class OptimizerState:
         return self.contents.hyperparameters.get(self.name or "", {}) | known
 
     def steps_done(self, assumed: dict[str, float]) -> int | None:
-        """`assumed` stands in for the betas, which a TF1 checkpoint does not hold."""
+        """The number of steps taken, from a counter or else from the beta powers.
+
+        `assumed` stands in for the betas, which a TF1 checkpoint does not hold.
+        """
         if (step := self.value("step")) is not None:
             # Keras 3 counts batches, of which several may make one update.
             theirs, ours = self.hyperparameters().get(ACCUMULATION), assumed.get(ACCUMULATION, 1)

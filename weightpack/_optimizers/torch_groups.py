@@ -8,7 +8,7 @@ SETTING_NAMES = {"lr": "learning_rate", "eps": "epsilon", "alpha": "rho"}
 UNKNOWN = "Optimizer"
 
 _HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
-# A file does not name the class. The first whose keys are all in a group or in the state is it.
+# A file does not name the class. We take the first whose keys are all in a group or the state.
 _TELLING_KEYS = {
     "NAdam": "betas momentum_decay",
     "Adam": "betas amsgrad",

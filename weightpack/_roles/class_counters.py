@@ -13,7 +13,7 @@ def snake_case(class_name: str) -> str:
 
 
 def stem(name: str) -> str:
-    """`dense_2` is a `dense`."""
+    """The name without Keras's counters: `dense` for `dense_2`."""
     return _COUNTER.sub("", name)
 
 

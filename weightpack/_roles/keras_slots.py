@@ -44,6 +44,7 @@ class Labels:
         self._flattened = unique((label.replace("/", "_"), name) for label, name in labels)
 
     def parse(self, label: str) -> tuple[str, str] | None:
+        """The weight's name and the kind of slot, or None if the label quotes no weight."""
         parts = label.split("/")
         for start in range(min(len(parts), 4)):  # past a prefix such as training/Adam
             first, *rest = parts[start:]
@@ -80,7 +81,7 @@ def interleaved(shapes: Sequence[Shape]) -> Iterator[Order]:
 
 
 def blocked(shapes: Sequence[Shape]) -> Iterator[Order]:
-    """Likewise up to Keras 2.10, where all of m comes first, then all of v."""
+    """Each way to read these as Adam's slots up to Keras 2.10: all of m, then all of v."""
     for words in (("m", "v"), ("m", "v", "vhat"), ("m", "v", "placeholder")):
         layout = [(word, number) for word in words for number in range(len(shapes) // len(words))]
         if _consistent(layout, shapes):
@@ -116,7 +117,7 @@ def unnamed(leaves: Sequence[str], shapes: Sequence[Shape], kind: str | None) ->
 def among(wanted: Sequence[Shape], weights: Mapping[str, Shape]) -> list[str | None] | None:
     """The weights that have these shapes in this order, where the others may be frozen.
 
-    An item is None if more than one weight can be meant, and the whole if they don't occur.
+    An item is None if several weights fit there. The result is None if the shapes don't occur.
     """
 
     def earliest(shapes: Iterable[Shape], names: Iterator[str]) -> list[str | None]:

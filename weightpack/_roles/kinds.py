@@ -18,7 +18,7 @@ SLOT_WORDS = frozenset(
 
 
 def from_name(name: str) -> str | None:
-    """`adam_w_1` is a "keras.AdamW"."""
+    """The kind of optimizer that a Keras name stands for: "keras.AdamW" for `adam_w_1`."""
     family = families.family_of(name)
     if family is None or name in SLOT_WORDS:  # "momentum" is TF1's word for SGD
         return None
@@ -28,7 +28,10 @@ def from_name(name: str) -> str | None:
 
 
 def from_labels(labels: Iterable[str], weights: Iterable[str]) -> str | None:
-    """From the labels of an optimizer's variables, which also quote those of the `weights`."""
+    """The kind of an optimizer, from its variables' labels.
+
+    Those labels quote the labels of the `weights`, whose components are therefore ignored.
+    """
     quoted = {part for label in weights for part in label.split("/")}
     keras, tf1 = set(), set()
     for label in labels:
@@ -47,7 +50,7 @@ def of_tf1_slot(word: str) -> str | None:
 
 
 def keeps_moments(kind: str | None) -> bool:
-    """Whether it is known to keep an m and a v for each weight, as Adam does."""
+    """Whether this kind of optimizer keeps an m and a v for each weight, as Adam does."""
     found = families.family_of_kind(kind)
     return found is not None and {"m", "v"} <= found.slots.keys()
 

@@ -87,7 +87,10 @@ class _Inference:
         return None
 
     def _add_training_scopes(self) -> None:
-        """Up to Keras 2.3, and in tf.keras 1, slots have numbers in place of weights' names."""
+        """Notes the optimizer's variables under scopes such as `training/Adam`.
+
+        Up to Keras 2.3, and in tf.keras 1, slots have numbers in place of weights' names.
+        """
         scopes: dict[tuple[str, str], dict[str, str]] = {}
         for name in self._open:
             match = None if name in self._notes else _TRAINING.fullmatch(strip_suffix(name))
@@ -135,7 +138,7 @@ class _Inference:
                 self._notes[name] = slot._replace(variable=weight, slot=word)
 
     def _name_the_powers(self) -> None:
-        """TF1's beta powers don't say whose they are, but there may be only one candidate."""
+        """Gives TF1's beta powers their optimizer's kind, if only one kind could own them."""
         notes = {name: self._notes[name] for name in self._open if name in self._notes}
         found = {note.kind for note in notes.values() if note.slot == "v"}
         if len(found) == 1:
@@ -167,7 +170,10 @@ class _Inference:
         return None
 
     def _weight_for(self, name: str, scope: str) -> str | None:
-        """An optimizer made inside scopes puts them before the weight's own name."""
+        """The weight that a TF1 slot belongs to: the longest ending of `scope` that fits.
+
+        An optimizer made inside scopes puts them before the weight's own name.
+        """
         stems = (stem for stem in _endings(strip_suffix(scope)) if self._fits(name, stem))
         return self._by_stem.get(next(stems, ""))
 

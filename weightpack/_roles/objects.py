@@ -43,7 +43,7 @@ _KNOWN = {*QUANTITIES.values(), *(f"wrapper_{each}" for each in QUANTITIES.value
 class Node:
     children: dict[str, Node] = field(default_factory=dict)
     slots: list[tuple[Node, str, Node]] = field(default_factory=list)
-    """Of an optimizer up to Keras 2.10: the weight, the kind of slot, and the slot."""
+    """For an optimizer up to Keras 2.10, each slot as (weight, kind of slot, slot)."""
     key: str | None = None
     """The tensor's name, if this is a variable."""
     label: str | None = None
@@ -51,7 +51,7 @@ class Node:
     is_variable: bool = True
     """False for a tensor that its parent saves in a way of its own, such as a table's keys."""
     is_live_optimizer: bool = False
-    """A stored one shows only in what it holds."""
+    """Never set for a stored optimizer, which is recognised by its children."""
 
     @property
     def is_optimizer(self) -> bool:
@@ -95,7 +95,7 @@ class Graph:
     def notes(self) -> dict[str, Note]:
         notes = {n.key: self._plain_note(n) for n in self.paths if n.key is not None}
         optimizers = [node for node in self.paths if node.is_optimizer]
-        # A wrapper may list the variables of those inside it, which then take them back.
+        # Wrappers go first: they may list an inner optimizer's variables, whose notes must win.
         for node in sorted(optimizers, key=lambda node: not _ways_inward(node)):
             path = self.paths[node]
             owner = "/".join(path[:-1] if path[-1:] == ("inner_optimizer",) else path)
@@ -181,7 +181,10 @@ class Graph:
     def _listed_slots(
         self, optimizer: Node, kind: str | None
     ) -> Iterator[tuple[Node | None, str, Node]]:
-        """From Keras 2.11 on, each kind of slot is a list with an item for each weight."""
+        """The weight, the word and the node of each slot that the optimizer keeps in a list.
+
+        From Keras 2.11 on, each kind of slot is a list with an item for each weight.
+        """
         children = optimizer.children
         words = _ADAM_LISTS if _has_moments(optimizer, kind) else {}
         trained = _items(children.get("_trainable_variables"))
@@ -197,7 +200,7 @@ class Graph:
     def _labelled_slots(
         self, optimizer: Node, nodes: list[Node], kind: str | None
     ) -> dict[Node, Note]:
-        """TensorFlow can't see into some of Keras 3's lists, and then only labels tell."""
+        """Notes for slots from their labels, since TensorFlow can't see some of Keras 3's lists."""
         find, has_moments = self._finder(optimizer), _has_moments(optimizer, kind)
         found = {}
         for node in nodes:
@@ -211,7 +214,7 @@ class Graph:
         return found
 
     def _finder(self, optimizer: Node) -> Callable[[Node], tuple[Node | None, str | None]]:
-        """Gives a slot's weight, and its kind if its label says. Keras names it after both."""
+        """A function that gives a slot's weight, and its kind if the slot's label says."""
         trained = _items(optimizer.children.get("_trainable_variables")).values()
         candidates = trained or (node for node in self.paths if node in self._model)
         weights = {n.key: n for n in candidates if n.key is not None and n.is_variable}
@@ -249,7 +252,7 @@ def _ways_inward(optimizer: Node) -> set[Node]:
 
 
 def _precedence(edge: tuple[str, Node]) -> tuple[bool, bool, str]:
-    """Of two names for one object, the first makes its address."""
+    """A sort key for edges. Of two that lead to one object, the first makes its address."""
     name, _ = edge
     return name != "variables", name.startswith("_"), name
 

@@ -38,15 +38,15 @@ class _Parameter:
     group: int
     number: int
     name: str | None
-    """As the optimizer was told it, if it was."""
+    """The parameter's name, if the optimizer was given named parameters."""
     state: dict[str, str] = field(default_factory=dict)
     """The name of the tensor for each key."""
     shape: Shape | None = None
-    """Unknown for one that never had a gradient."""
+    """None for a parameter that never had a gradient."""
 
 
 def is_modules(name: str) -> bool:
-    """Whether it is named like a key in a module's state_dict."""
+    """Whether the name looks like a key in a module's state_dict."""
     key = name.rpartition("/")[2]
     return "." in key or key in ("weight", "bias") or key.startswith("weight_")
 
@@ -54,7 +54,10 @@ def is_modules(name: str) -> bool:
 def describe(
     contents: Contents, optimizers: Mapping[str, Mapping[str, Any]], marks: Mapping[str, object]
 ) -> None:
-    """`optimizers` has the plain values of each by its prefix. Tied weights have equal `marks`."""
+    """Fills in the step, the notes and the hyperparameters of a PyTorch file.
+
+    `optimizers` has each optimizer's plain values by its prefix. Tied weights have equal `marks`.
+    """
     contents.step = _step(contents)
     optimizers = {prefix: plain for prefix, plain in optimizers.items() if _groups(plain)}
     owned: dict[str, list[str]] = {prefix: [] for prefix in optimizers}
@@ -142,7 +145,10 @@ def _describe_optimizer(
 
 
 def _add_counters(contents: Contents, prefix: str, plain: Mapping[str, Any]) -> Iterator[str]:
-    """Before PyTorch 1.12 they were plain numbers, which its loader now makes into tensors."""
+    """Adds an optimizer's plain numbers as tensors, and yields their names.
+
+    Before PyTorch 1.12 counters were plain numbers, which its loader now makes into tensors.
+    """
     for index, state in plain.get("state", {}).items():
         for key, value in state.items() if isinstance(state, dict) else ():
             name = f"{prefix}state/{index}/{key}"
@@ -156,7 +162,7 @@ def _add_counters(contents: Contents, prefix: str, plain: Mapping[str, Any]) -> 
 
 
 def _with_tensors(contents: Contents, prefix: str, group: dict[str, Any]) -> dict[str, Any]:
-    """A rate or a beta may be a tensor."""
+    """The group's settings, with any rate or beta that is a tensor read as a number."""
 
     def number(key: str, plain: Any) -> Any:
         tensor = contents.tensors.get(prefix + key)
@@ -199,7 +205,7 @@ def _parameters(
 def _weights(
     contents: Contents, parameters: list[_Parameter], models: list[list[str]]
 ) -> list[str | None]:
-    """The weight of each parameter, if just one model fits them, or else all the models do."""
+    """The weight of each parameter, from the one state_dict that fits, or from all together."""
     fitting = [found for model in models if (found := _within(contents, parameters, model))]
     if not fitting:
         together = [name for model in models for name in model]
@@ -210,9 +216,10 @@ def _weights(
 def _within(
     contents: Contents, parameters: list[_Parameter], model: list[str]
 ) -> list[str | None] | None:
-    """A group has some of a model's weights, in the model's order.
+    """The weight in `model` for each parameter, where only one fits. None if the model does not.
 
-    So each parameter lies between the first weight that it could be and the last.
+    A group keeps the model's order, so a parameter is settled when matching from the front and
+    from the back give the same weight.
     """
     if len(parameters) > len(model):
         return None

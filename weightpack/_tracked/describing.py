@@ -32,7 +32,10 @@ _NO_VARIABLES = "The target has no variables yet. If it is a Keras model, build 
 
 
 def describe(target: Any, optimizer: Any, session: Any = None, is_whole: bool = False) -> Live:
-    """A list of variables is a selection, unless `is_whole` says that it is all there is."""
+    """Describes a live target and its optimizers.
+
+    A list of variables counts as a selection, unless `is_whole` says that it is all there is.
+    """
     given = named_optimizers(optimizer)
     if strangers := [each for each in given.values() if not optimizers.is_optimizer(each)]:
         raise UsageError(f"Expected an optimizer, found {type(strangers[0]).__name__}.")
@@ -147,7 +150,7 @@ class _Description:
         return graph
 
     def _models(self, root: Node) -> list[Any]:
-        """The target itself, or those that it holds. Beside them may be an epoch or a best loss."""
+        """The target if it is a model, or else the models among the objects that it holds."""
 
         def is_model(value: Any) -> bool:
             is_module = inherits(value, "Module", package="tensorflow")
@@ -179,7 +182,7 @@ class _Description:
             name = "/".join(graph.paths[node])
             live.add_optimizer(name, optimizer)
             live.given |= {name} if node in given else set()
-            # We add no op to a graph.
+            # Only an eager optimizer is built, since a restore adds no op to a graph.
             if (
                 live.outermost(name) == name
                 and parts
@@ -232,7 +235,7 @@ def _lists_its_weights(layer: Any) -> bool:
 
 
 def _named_variables(target: Any) -> list[tuple[str, Any]] | None:
-    """None unless the target is plain variables, which have names but no structure."""
+    """The names and variables of a target that is only variables. None for any other target."""
     if isinstance(target, Mapping):
         named = list(flatten(target).items())
     elif isinstance(target, list | tuple) or is_variable(target):
@@ -250,7 +253,7 @@ def _named_variables(target: Any) -> list[tuple[str, Any]] | None:
 
 
 def _belongs(note: Note, names: dict[str, str]) -> bool:
-    """An optimizer may also train weights that are not the target's."""
+    """Whether an optimizer's tensor concerns the target: it may train other weights too."""
     if note.role != "state":
         return note.variable in names or (note.variable is None and note.address is not None)
     return note.optimizer is not None and (note.quantity or note.address) is not None

@@ -37,7 +37,7 @@ class Hooks:
 
     @property
     def lack(self) -> str | None:
-        """What to say of a source that has nothing for its own state."""
+        """The warning to give if a source lacks the layer's own state. None if it needs none."""
         if has_vocabulary(self.layer) and self.layer.get_vocabulary(include_special_tokens=False):
             return None
         return (
@@ -98,7 +98,7 @@ class Hooks:
             setattr(self.layer, attribute, state["attributes"][attribute])
 
     def refresh(self, was_loaded_by_itself: bool) -> None:
-        """Let it bring up to date whatever it derives from its variables."""
+        """Has the layer bring up to date whatever it derives from its variables."""
         is_custom = self.loads_itself and not _is_keras(type(self.layer).load_own_variables)
         if is_custom and not was_loaded_by_itself and not self.implied:
             store = {
@@ -110,6 +110,7 @@ class Hooks:
 
 
 def checked_state(packed: Array, where: str) -> dict[str, Any]:
+    """Unpacks a layer's own state, and refuses assets with paths that leave their folder."""
     state = trees.unpack(packed, where)
     if not isinstance(state, dict) or not all(isinstance(each, dict) for each in state.values()):
         raise damaged(where, "expected a layer's own state")

@@ -21,6 +21,7 @@ def meaningful(own_name: str) -> str | None:
 
 
 def along_path(graph: Graph, objects: Mapping[Node, Any], node: Node, own_name: str) -> Called:
+    """Names a variable from its path of attributes and the layers on that path."""
     *edges, attribute = graph.paths[node]
     scope, layers = _scope(graph, objects, edges)
     others = [own_name] if meaningful(own_name) else []
@@ -39,7 +40,10 @@ def along_path(graph: Graph, objects: Mapping[Node, Any], node: Node, own_name: 
 def _scope(
     graph: Graph, objects: Mapping[Node, Any], edges: list[str]
 ) -> tuple[list[str], list[Any]]:
-    """Attributes make it down to the first Keras layer, and layers' names from there on."""
+    """The components of a variable's scope, and the Keras layers on the way to it.
+
+    The components are attributes' names down to the first layer, and layers' names after it.
+    """
     place, scope = graph.root, []
     layers = [objects[place]] if is_layer(objects[place]) else []
     for edge in edges:

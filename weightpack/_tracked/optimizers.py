@@ -37,7 +37,10 @@ def described(optimizer: Any) -> Optimizer:
 
 
 def _steps(inner: Any) -> Any:
-    """A legacy optimizer makes its counter when first asked, and describing must change nothing."""
+    """The optimizer's step counter, or 0 if it has none yet.
+
+    A legacy optimizer makes its counter when first asked, and describing must change nothing.
+    """
     return 0 if getattr(inner, "_iterations", 0) is None else inner.iterations
 
 
@@ -59,7 +62,7 @@ def _inner(optimizer: Any) -> Any:
 
 
 def is_built(optimizer: Any, weights: list[Any]) -> bool:
-    """Optimizers from before Keras 2.11 don't say, and only their slots tell."""
+    """Whether the optimizer has made its state. Before Keras 2.11, only its slots tell."""
     says_so = any(getattr(_inner(optimizer), flag, False) for flag in ("built", "_built"))
     return says_so or any(slots(optimizer, weights))
 
@@ -84,9 +87,8 @@ def twin(optimizer: Any, weights: list[Any]) -> Any:
         else:
             try:
                 config = optimizer.get_config()
-                if isinstance(
-                    config.get("learning_rate"), dict
-                ):  # a schedule may be the user's own
+                # A schedule of the user's own can't be rebuilt from its configuration.
+                if isinstance(config.get("learning_rate"), dict):
                     config["learning_rate"] = (
                         getattr(optimizer, "_learning_rate", None) or optimizer.learning_rate
                     )
@@ -103,7 +105,7 @@ def _scope_of(weight: Any) -> Any:
 
 
 def resync(optimizer: Any) -> None:
-    """Keras 2's Nadam counts its steps a second time, in Python."""
+    """Updates the second step counter that Keras 2's Nadam keeps in Python."""
     if hasattr(inner := _inner(optimizer), "_u_product_counter") and is_eager(inner.iterations):
         inner._u_product_counter = int(inner.iterations.numpy()) + 1
 
@@ -122,7 +124,10 @@ def slots(optimizer: Any, weights: list[Any]) -> Iterator[tuple[Any, str, Any]]:
 
 
 def trained(optimizer: Any, weights: list[Any]) -> dict[str, Any] | None:
-    """Of Keras 2.11 to 2.15, which keeps only keys: its weights, by their place in its lists."""
+    """The weights that a Keras 2.11 to 2.15 optimizer trains, by their place in its lists.
+
+    None for any other optimizer.
+    """
     inner = _inner(optimizer)
     if not hasattr(inner, "_index_dict"):
         return None
@@ -131,7 +136,7 @@ def trained(optimizer: Any, weights: list[Any]) -> dict[str, Any] | None:
 
 
 def powers(optimizer: Any) -> dict[str, Any]:
-    """TF1 keeps these by graph, and tracks only those of the default one."""
+    """A TF1 optimizer's beta powers in any graph. TensorFlow tracks only the default graph's."""
     return {name: v for (name, _), v in getattr(optimizer, "_non_slot_dict", {}).items()}
 
 
@@ -166,7 +171,7 @@ def adjust(optimizer: Any, settings: Mapping[str, float]) -> bool:
 
 
 def _attributes(inner: Any) -> dict[str, str]:
-    """Where it keeps each hyperparameter."""
+    """The attribute in which the optimizer keeps each hyperparameter."""
     declared = {key: (key,) for key in getattr(inner, "_hyper", ())}  # up to Keras 2.10
     return {
         key: attribute

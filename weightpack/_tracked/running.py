@@ -43,7 +43,7 @@ def check_runnable(model: Any) -> None:
 
 
 def run(model: Any, example: Any, watcher: Watcher) -> None:
-    """Eagerly, and in inference mode. The watcher hears of the model itself too."""
+    """Runs the model eagerly in inference mode, calling the watcher for it and for each layer."""
     check_runnable(model)
     walk = Walk({})
     walk.node(model)
@@ -71,7 +71,10 @@ def run(model: Any, example: Any, watcher: Watcher) -> None:
 
 
 def _call(model: Any, given: Any) -> None:
-    """A tuple or a dict is one nested input, unless the model has parameters for its members."""
+    """Calls the model on the example.
+
+    A tuple or a dict is one nested input, unless the model has parameters for its members.
+    """
     parameters = inspect.signature(model.call if is_layer(model) else model.__call__).parameters
     mode = {"training": False} if is_layer(model) or "training" in parameters else {}
     is_graph = inherits(model, "Functional", "Sequential")
@@ -152,7 +155,10 @@ def _unwatch(layer: Any, own_call: Any) -> None:
 
 
 def _watched_class(kind: type, call: Any, watcher: Watcher) -> property:
-    """Python looks for `__call__` on the class, never on the object."""
+    """A watched `__call__` to put on a module's class.
+
+    Python looks for `__call__` on the class, never on the object.
+    """
 
     def bound(module: Any) -> Any:
         method = call.__get__(module, kind)

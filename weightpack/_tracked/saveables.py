@@ -21,7 +21,7 @@ class Saved(InMemory):
 
 
 def saved_by(trackable: Any) -> dict[str, Saved]:
-    """Under the names that a checkpoint gives them."""
+    """The object's state that is no variable, under the names that a checkpoint gives it."""
     tf, found = tensorflow(), {}
     factories = tf.__internal__.tracking.saveable_objects_from_trackable(trackable)
     for attribute, factory in factories.items():

@@ -34,12 +34,12 @@ class Live(Target):
     variables: dict[str, Variable] = field(default_factory=dict)
     saved: dict[str, Saved] = field(default_factory=dict)
     hooked: list[tuple[Hooks, dict[str, str], list[str]]] = field(default_factory=list)
-    """Each layer, with the names of its variables by their keys, and of all its own."""
+    """Each layer's hooks, its stored variables' names by key, and all its own variables' names."""
     objects: dict[str, Any] = field(default_factory=dict)
     """The optimizers themselves."""
     trainable: list[str] = field(default_factory=list)
     objection: str | None = None
-    """Why it can be captured, but not restored."""
+    """Why the target can be captured but not restored, if that is so."""
     to_build: dict[str, list[str]] = field(default_factory=dict)
     lineages: dict[str, list[Any]] = field(default_factory=dict)
     """For each weight, the layers from the root down to its own."""
@@ -84,7 +84,7 @@ class Live(Target):
         return order.of_weights(self.lineages)
 
     def prepared(self, needs: Mapping[str, Need]) -> Live:
-        """A twin of each optimizer is built in its place, so a refusal leaves that as it was."""
+        """The target with a built twin in place of each optimizer, so a refusal changes nothing."""
         if self.objection:
             raise UsageError(self.objection)
         trainable, twins = set(self.trainable), {}
@@ -126,7 +126,7 @@ class Live(Target):
                 self._forget_traces()
 
     def _forget_traces(self) -> None:
-        """A compiled training step has the optimizer's plain numbers built in."""
+        """Rebuilds each compiled training step, which has the old hyperparameters built in."""
         for hooks, _, _ in self.hooked:
             if getattr(hooks.layer, "train_function", None) is not None:
                 hooks.layer.make_train_function(force=True)
@@ -166,7 +166,7 @@ class Live(Target):
                 hooks.refresh(was_loaded_by_itself=not done.isdisjoint(names))
 
     def _reset(self, names: list[str]) -> None:
-        """A new optimizer knows its first state."""
+        """Sets these variables to their first values, taken from a new twin of their optimizer."""
         eager = [name for name in names if not self.variables[name].session]
         twins = {}
         for owner in {self._owner(name) or "" for name in eager} & self.objects.keys():

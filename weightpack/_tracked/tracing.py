@@ -45,7 +45,7 @@ def _own_name(layer: Any) -> str:
 
 
 def _watch_activation(layer: Any, recorder: Recorder, undo: ExitStack) -> None:
-    """What a layer has before its activation is what a PyTorch layer gives."""
+    """Records a layer's output before its own activation too, to compare with PyTorch's."""
     activation = vars(layer).get("activation")
     name = getattr(activation, "__name__", type(activation).__name__)
     is_fused = inherits(layer, "Dense", "EinsumDense") or hasattr(layer, "kernel_size")

@@ -16,12 +16,15 @@ from weightpack._core.tensor import Computed
 
 
 def tensorflow() -> Any:
-    """For work on an object of its making, which shows that it is loaded."""
+    """The TensorFlow module. Call this only with an object of its making at hand."""
     return sys.modules["tensorflow"]
 
 
 def inherits(value: Any, *class_names: str, package: str = "keras") -> bool:
-    """By name, since there are three packages called Keras, and we import none of them."""
+    """Whether the value is of one of these classes.
+
+    It goes by name, since there are three packages called Keras, and we import none of them.
+    """
     return not _bases(type(value), package).isdisjoint(class_names)  # type: ignore[arg-type]
 
 
@@ -146,14 +149,14 @@ class Variable(Computed):
                 part.assign(array[box])
 
     def initialize(self) -> None:
-        """As a graph's initializer has it, or else to zero."""
+        """Runs the variable's initializer in a graph. An eager variable is set to zero."""
         if self.session:
             self.session.run([part.initializer for part, _ in self._boxes()])
         else:
             self.assign(np.zeros(self.shape, self.dtype.numpy))
 
     def initialize_if_unset(self) -> None:
-        """So that a graph is ready to run after a partial restore."""
+        """Initializes a graph's variable that has no value, so a partial restore can run."""
         for part, _ in self._boxes() if self.session else ():
             try:
                 self._read(part)
@@ -162,6 +165,6 @@ class Variable(Computed):
                     self.session.run(part.initializer)  # type: ignore[union-attr]
 
     def initial_value(self) -> float | None:
-        """Of a scalar in a graph."""
+        """The first value of a scalar in a graph. None for an eager variable."""
         initial = self.session and self.parts[0].initializer.inputs[1]
         return float(self.session.run(initial)) if self.session else None

@@ -40,14 +40,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 class Walk:
     def __init__(self, stand_ins: Mapping[int, Any]) -> None:
-        """`stand_ins` has objects to see in the place of others, by the identity of those."""
+        """`stand_ins` maps the `id` of an object to another that is walked in its place."""
         self.objects: dict[Node, Any] = {}
         self._stand_ins = stand_ins
         self._nodes: dict[int, Node] = {}
         self._hooks: dict[int, Hooks] = {}
 
     def node(self, value: Any) -> Node:
-        """Walk from `value`, if that has not been done."""
+        """The node for `value`. The first call also walks all that the value holds."""
         pending: list[Node] = []
 
         def visit(value: Any) -> Node:
@@ -79,7 +79,7 @@ class Walk:
         return self._hooks[id(layer)]
 
     def own_states(self, layer: Any) -> list[Saved]:
-        """Of the layer, and of those inside it."""
+        """What the layer and its inner layers save beside their variables."""
         return [state for each in layer._flatten_layers() if (state := self.hooks(each).own_state)]
 
     def variables(self) -> dict[Node, Any]:
@@ -91,7 +91,7 @@ class Walk:
         return {n: value for n, value in found.items() if not any(value is i for i in inner)}
 
     def add_slots(self) -> None:
-        """Older optimizers hold their slots by weight, so the weights must be known first."""
+        """Adds older optimizers' slots. They are held by weight, so walk the weights first."""
         variables = filter(is_variable, self.objects.values())
         weights = [w for v in variables for w in (v.variables if is_sharded(v) else [v])]
         for node, optimizer in self.optimizers().items():
@@ -111,7 +111,7 @@ class Walk:
         elif isinstance(value, list | tuple):
             keys = getattr(value, "_fields", range(len(value)))
             children = dict(zip(map(str, keys), value, strict=True))
-        elif inherits(value, "BaseLossScaleOptimizer"):  # Keras 2's poses as the one inside it
+        elif inherits(value, "BaseLossScaleOptimizer"):  # Keras 2 saves it as its inner optimizer
             children = self._children(value.inner_optimizer) | {"loss_scale": value._loss_scale}
         elif has_vocabulary(value):
             children = {}
@@ -120,7 +120,7 @@ class Walk:
         else:
             children = self._tracked(value)
         if is_layer(value):
-            children.pop("optimizer", None)  # a compiled model's counts only when it is passed
+            children.pop("optimizer", None)  # a model's optimizer is included only if it is passed
             children[OWN_STATE] = self.hooks(value).own_state
         return {name: child for name, child in children.items() if _may_hold(child)}
 
@@ -134,9 +134,12 @@ class Walk:
         return children
 
     def _attributes(self, value: Any) -> dict[str, Any]:
-        """TensorFlow's tracking misses some of what Keras 3 holds, such as lists of layers.
+        """The children of a Keras object, read from its attributes.
 
-        And a Keras 2 optimizer caches its first answer, so asking it would spoil its later saves.
+        TensorFlow's tracking is not used, since it misses some of what Keras 3 holds, such as lists
+        of layers.
+
+        Also, a Keras 2 optimizer caches its tracked children, which would spoil its later saves.
         """
         children = attributes_of(value)
         if inherits(value, "Sequential", "Functional"):

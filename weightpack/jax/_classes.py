@@ -28,7 +28,7 @@ def settle(
     tensors: Mapping[str, str],
     transformed: Collection[str],
 ) -> list[str]:
-    """Gives any warnings."""
+    """Sets the layer's kind and settings from the source's tensors, and gives any warnings."""
     stored = source.contents
     theirs = max(tensors.values(), key=lambda name: len(stored.tensors[name].shape))
     if stored.layout_of(theirs) not in ("tf", "torch") or len(stored.tensors[theirs].shape) < 2:

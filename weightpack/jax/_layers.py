@@ -26,7 +26,7 @@ _CLASSES = {
 
 
 def respelled(path: str, paths: Collection[str]) -> str:
-    """As other frameworks have it: a cell is one layer, and attention ends in `output`."""
+    """The path as other frameworks have it: a cell is one layer, and `out` is `output`."""
     if gate := _GATE.fullmatch(path):
         cell = gate["cell"]
         if any(all(f"{cell}{g}/kernel" in paths for g in gates.split()) for gates in _CELLS):
@@ -38,7 +38,10 @@ def respelled(path: str, paths: Collection[str]) -> str:
 def layers_of(
     paths: Mapping[str, str], tensors: Mapping[str, Tensor], modules: Mapping[str, Any]
 ) -> list[Layer]:
-    """`paths` has each weight's respelled path, and `modules` its nnx module, if it has one."""
+    """Groups the weights into layers, and finds each layer's kind.
+
+    `paths` has each weight's respelled path, and `modules` its nnx module, if it has one.
+    """
     layers = group(paths.items())
     for layer in layers.values():
         shapes = {word: tensors[name].shape for word, name in layer.parts.items()}
@@ -88,7 +91,7 @@ def _norm_settings(layer: Layer, module: Any) -> dict[str, float]:
 
 
 def _classes(layer: Layer, module: Any) -> list[str]:
-    """Linen names a layer for its class, as in `Conv_0`."""
+    """The layer's class names: from its nnx module, or from a linen name such as `Conv_0`."""
     if module is not None:
         return [base.__name__ for base in type(module).__mro__]
     return re.findall(r"(?:^|/)(\w+)_\d+$", layer.path)
@@ -97,7 +100,7 @@ def _classes(layer: Layer, module: Any) -> list[str]:
 def _with_many_axes(
     layer: Layer, shapes: Mapping[str, Shape], module: Any
 ) -> tuple[str | None, dict[str, float]]:
-    """No kind, unless its class is known: only a source can then tell."""
+    """The kind and settings of a layer whose kernel has over two axes, if its class is known."""
     kernel, bias = shapes["kernel"], shapes.get("bias")
     kind = next((_CLASSES[name] for name in _classes(layer, module) if name in _CLASSES), None)
     if kind == "dense" and hasattr(module, "in_features"):

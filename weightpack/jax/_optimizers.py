@@ -74,9 +74,9 @@ class Trainer:
     weights: dict[str, str] = field(default_factory=dict)
     """The weight of each part that has one."""
     injected: dict[str, Part] = field(default_factory=dict)
-    """Its hyperparameters, under our names. They are not among its parts."""
+    """Its fixed hyperparameters, under our names. These are not in `parts`."""
     scheduled: dict[str, Part] = field(default_factory=dict)
-    """Those that a schedule sets at each step. They are."""
+    """The hyperparameters that a schedule sets at each step. These are in `parts` too."""
 
     @property
     def described(self) -> Optimizer:
@@ -86,7 +86,7 @@ class Trainer:
 
     @property
     def is_untouched(self) -> bool:
-        """Without a counter, it shows in slots that are still the same number throughout."""
+        """Whether it has taken no step: its counters are zero, or else its slots are constant."""
         real = [p for p in self.parts if not isinstance(p.leaf.value, jax.ShapeDtypeStruct)]
         if counters := [part.leaf.value for part in real if part.is_counter]:
             return not any(counters)
@@ -132,7 +132,10 @@ class Trainer:
 
 
 def trainers(leaves: list[Leaf], weights: Mapping[str, str]) -> dict[str, Trainer]:
-    """By name. `weights` has the name of each weight, by each path that a state may give it."""
+    """The optimizers in an optax state, by name.
+
+    `weights` has the name of each weight, by each path that a state may give it.
+    """
     parts = [_part(leaf, weights) for leaf in leaves]
     # What is outside every mask, such as a shared schedule, goes with the first optimizer.
     branches = list(dict.fromkeys(part.branch for part in parts if part.within in weights))
@@ -172,7 +175,7 @@ def _inject(trainer: Trainer, part: Part) -> None:
 
 
 def _is_state(node: Any) -> bool:
-    """optax keeps each in a named tuple. One of the user's may hold the parameters instead."""
+    """Whether the node is one of optax's states, and not just any named tuple."""
     kind = type(node)
     is_named_so = kind.__name__.endswith("State") or kind.__module__.startswith("optax")
     return isinstance(node, tuple) and is_named_so

@@ -39,7 +39,7 @@ class Live(Target):
         self.contents.tensors[name] = LeafValue(leaf, name)
 
     def add_parameters(self, tree: Tree) -> None:
-        """Each is named by its path. A layer's parts are one layer, whatever their collections."""
+        """Adds each leaf under its path, and groups them into layers across Flax's collections."""
         bare = _without_collections(tree.leaves)
         known = set(bare)
         paths: dict[str, str] = {}
@@ -79,7 +79,7 @@ class Live(Target):
                     self.spellings[part.name] = []
 
     def _weights_by_path(self) -> dict[str, str]:
-        """An optimizer may be for a subtree, such as `params`, so any clear ending will do."""
+        """Each weight by every unambiguous ending of its path: an optimizer may see a subtree."""
         keys = {name: self.leaves[name][1].keys for name in self.contents.named("weight")}
         found: dict[str, str] = {}
         for start in reversed(range(max(map(len, keys.values()), default=0))):
@@ -93,14 +93,14 @@ class Live(Target):
         return found
 
     def snapshot(self) -> Contents:
-        """A rate that a schedule sets can't be assigned, but is worth recording."""
+        """A copy of every value. It records scheduled rates too, though they can't be assigned."""
         for owner, trainer in self.trainers.items():
             self.contents.hyperparameters[owner] |= _numbers(trainer.scheduled)
         self._join_alike()
         return super().snapshot()
 
     def _join_alike(self) -> None:
-        """To other frameworks, optimizers of one class and step are one, with several groups."""
+        """Makes optimizers of one class and step into one with several groups, as others have it."""
         live, alike = self.contents, defaultdict(list)
         for owner, trainer in self.trainers.items():
             counts = {live.tensors[p.name].read().item() for p in trainer.parts if p.is_counter}
@@ -139,7 +139,10 @@ class Live(Target):
         self.results = [tree.rebuilt(new[tree]) for tree in self.trees]
 
     def _to_zero(self, resets: set[str]) -> list[str]:
-        """A state that no step has touched stays as it is, since only it knows its first values."""
+        """The names among `resets` that must be set to zero.
+
+        A state that no step has touched stays as it is, since only it knows its first values.
+        """
         parts = []
         for trainer in self.trainers.values():
             own = [part for part in trainer.parts if part.name in resets]

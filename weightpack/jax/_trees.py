@@ -19,7 +19,7 @@ _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, *_NUMBERS)
 
 
 def is_flax(value: Any, module: str, *classes: str) -> bool:
-    """Without importing Flax: if nobody has, then nothing is of its classes."""
+    """Whether the value is of one of these Flax classes. It never imports Flax."""
     found = sys.modules.get(f"flax.{module}")
     return any(isinstance(value, vars(found).get(name, ())) for name in classes) if found else False
 
@@ -46,7 +46,7 @@ class Tree:
     def __init__(self, root: Any) -> None:
         self._graph = None
         self.modules: dict[str, Any] = {}
-        """By path, where the root is an nnx module and so knows them."""
+        """The submodules by path, if the root is an nnx module."""
         if is_flax(root, "nnx", "Module"):
             nnx = sys.modules["flax.nnx"]
             self.modules = {
@@ -60,7 +60,7 @@ class Tree:
         for leaf in leaves:
             _refuse_hidden_state(leaf)
         self.leaves = [leaf for leaf in leaves if isinstance(leaf.value, _ARRAYS)]
-        """Anything else, such as a function, passes through a restore as it is."""
+        """The arrays and numbers. Any other leaf, such as a function, is left as it is."""
 
     def rebuilt(self, by_number: Mapping[int, Any]) -> Any:
         values = [by_number.get(number, value) for number, value in enumerate(self._values)]
@@ -99,7 +99,7 @@ def _spelled(entry: Any) -> str:
 
 
 class LeafValue(Computed):
-    """A typed random key goes by its bits."""
+    """A leaf as a tensor. A typed random key is read as its raw bits."""
 
     __slots__ = ("leaf", "name")
 
@@ -148,7 +148,7 @@ def like(leaf: Leaf, array: Array) -> Any:
 
 
 def _algorithm(key: Any) -> Any:
-    """Only an array tells it, and inside a trace an abstract key is one."""
+    """A key's random algorithm. It is asked inside a trace, so that an abstract key works too."""
     found = []
     jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), key)
     return found[0]

@@ -29,7 +29,7 @@ _KINDS: list[tuple[Any, str, dict[str, str]]] = [
 
 
 def unwrapped_names(root: Any, names: Iterable[str]) -> dict[str, str]:
-    """What each would be called with no `DataParallel` or `torch.compile` at any depth."""
+    """Each name as it would be with no `DataParallel` or `torch.compile` at any depth."""
     modules = root.named_modules(remove_duplicate=False)
     wrappers = {path for path, module in modules if isinstance(module, _WRAPPERS)}
 

@@ -34,7 +34,7 @@ def adjust(group: dict[str, Any], settings: Mapping[str, float]) -> None:
 
 
 def first_states(optimizer: Any) -> dict[Any, State]:
-    """What a new one has for each parameter. Most have nothing until their first step."""
+    """Each parameter's state in a new optimizer. Most have none until their first step."""
     twin = _twin(optimizer, lambda parameter: parameter)
     return dict(twin.state) if twin else {}
 

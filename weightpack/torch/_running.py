@@ -53,7 +53,7 @@ def run_order(root: Any, names: Iterable[str], example: Any) -> dict[str, int]:
 
 
 def run(root: Any, example: Any, watcher: Watcher) -> None:
-    """In inference mode. The watcher hears of the root too."""
+    """Runs the module in inference mode, calling the watcher for it and for each submodule."""
     with trying_example(), torch.no_grad(), ExitStack() as undo:
         _forbid_shortcuts(undo)
         for module in root.modules():
@@ -68,7 +68,7 @@ def run(root: Any, example: Any, watcher: Watcher) -> None:
 
 
 def _forbid_shortcuts(undo: ExitStack) -> None:
-    """Fused attention and compiled code don't call the layers that they stand for."""
+    """Turns off fused attention and compiled code, which skip the layers that we watch."""
     if mha := getattr(torch.backends, "mha", None):
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)

@@ -54,7 +54,7 @@ class _Value(Computed):
 class _Trainer:
     optimizer: Any
     prefix: str
-    """Of the names of its tensors."""
+    """What the names of its tensors start with."""
     trained: dict[str, tuple[Any, dict[str, Any]]]
     """Each parameter and its group, by name."""
     words: Mapping[str, str]
@@ -150,7 +150,7 @@ class Live(Target):
         return super().snapshot()
 
     def _add_counter(self, owner: str) -> None:
-        """One for all the parameters where they agree, since every framework can use that."""
+        """Replaces the parameters' step counters with one, if they agree, as other frameworks have."""
         trainer, live = self.trainers[owner], self.contents
         counters = [n for n, key in trainer.keys.items() if key == "step" and n not in self.packed]
         steps = {int(live.tensors[name].read()) for name in counters} if trainer.keys else {0}
@@ -165,7 +165,10 @@ class Live(Target):
         return _running.run_order(self.module, self.places, example)
 
     def prepared(self, needs: Mapping[str, Need]) -> Live:
-        """PyTorch makes state as it goes, so a source may know more than a first step shows."""
+        """The target with blank state for each optimizer, including any more that the source has.
+
+        PyTorch makes state as it goes, so a source may know more than a first step shows.
+        """
         live = replace(self, contents=replace(self.contents, tensors=dict(self.contents.tensors)))
         for owner, need in needs.items():
             trainer = self.trainers[owner]
@@ -228,14 +231,17 @@ def _is_plain_memory(value: Any) -> bool:
 
 
 def _fill(value: Any, tensor: Tensor) -> None:
-    """Straight from the file, with no copy in between."""
+    """Reads a tensor straight into a parameter's memory, with no copy in between."""
     flat = value.view(-1)
     tensor.read_into(flat.view(torch.uint8).numpy().data)
     flat[:0].zero_()  # tells autograd that the values have changed
 
 
 def _loads_plainly(module: Any) -> bool:
-    """If all do, PyTorch's loader has nothing to add, and its time grows as the square of width."""
+    """Whether the module has no hooks or methods of its own for loading.
+
+    If none has, we skip PyTorch's loader, whose time grows as the square of the model's width.
+    """
     methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "_save_to_state_dict")
     hooks = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
     return not any(getattr(module, name, True) for name in hooks) and all(

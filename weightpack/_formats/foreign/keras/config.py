@@ -21,7 +21,7 @@ _WRAPPERS = ("Bidirectional", "TimeDistributed", "RNN")
 
 class OptimizerConfig(NamedTuple):
     kind: str | None = None
-    """None if the file does not say."""
+    """Such as "keras.Adam". None if the file does not say."""
     name: str | None = None
     has_rate: bool | None = None
     """Whether the learning rate is among its variables: in Keras 3, unless it is a schedule."""
@@ -30,7 +30,7 @@ class OptimizerConfig(NamedTuple):
 
 
 def parse(text: str | bytes, where: object) -> Any:
-    """None if it is unreadable, which is no reason to withhold the weights."""
+    """Parses a configuration. An unreadable one gives a warning and None, so weights still load."""
     try:
         value = json.loads(text)
         plain_json.pack(value)

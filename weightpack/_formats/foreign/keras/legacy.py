@@ -65,7 +65,10 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
 
 
 def add_layers(contents: Contents, layers: list[tuple[str, Labelled]], own: Labelled) -> Labelled:
-    """Takes the layers that have weights, by name and in order, and the model's own weights."""
+    """Notes each weight's label and address, and gives the names that Keras gave them all.
+
+    `layers` are those that have weights, in order, and `own` is the model's own weights.
+    """
     labels: Labelled = {}
     for rank, (layer, weights) in [*enumerate(layers), ("own", ("", own))]:
         for index, (name, label) in enumerate(weights.items()):
@@ -116,7 +119,7 @@ def add_optimizer(
 def _by_order(
     contents: Contents, slots: Labelled, weights: Labelled, kind: str | None
 ) -> dict[str, tuple[str | None, str | None]]:
-    """Standalone Keras did not name a slot for its weight."""
+    """The weight and word of each slot by its order, for Keras versions that gave it no name."""
     tensors, about = contents.tensors, contents.metadata["keras"]
     trainable = [name for name in weights if not keras_slots.STATISTIC.search(weights[name])]
     frozen = {
@@ -155,7 +158,7 @@ def _group(root: Any, path: str) -> Any:
 
 
 def _names(group: Any, key: str) -> list[str]:
-    """A long list is split over numbered attributes."""
+    """The list of names in an attribute, or in the numbered attributes that a long list fills."""
     if group is None:
         return []
     numbered = takewhile(group.attrs.__contains__, (f"{key}{number}" for number in count()))

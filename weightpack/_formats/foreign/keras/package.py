@@ -21,7 +21,7 @@ WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
 _ASSETS = "assets"
 _CHECKED_WHEN_OPENED = 16 << 20
 _checking: dict[int, threading.Lock] = {}
-"""By process, since a forked child may inherit one that is held."""
+"""A lock for each process id, since a forked child may inherit a lock that is held."""
 
 
 def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
@@ -45,7 +45,7 @@ def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
     else:
         contents = _read(plain_hdf5.Region(file, member.offset, member.size), texts, assets)
         gate = _Gate(member)
-        if not contents.tensors:  # no read will come, and damage may be why
+        if not contents.tensors:  # damage may have hidden them, and no read would check
             gate.check()
         contents.tensors = {name: _Gated(t, gate) for name, t in contents.tensors.items()}
     contents.has_checksums = True
@@ -83,7 +83,7 @@ def _asset_sizes(folder: Location) -> Iterator[tuple[str, int]]:
 def _assets(
     where: object, sizes: dict[str, int], read: Callable[[str], bytes], texts: dict[str, bytes]
 ) -> dict[str, str]:
-    """Such as vocabularies. They go into the metadata, so a header must have room for them."""
+    """Reads the assets, such as vocabularies, as far as they fit in a header's metadata."""
     room = limits.HEADER_BYTES * 3 // 4 - sum(map(len, texts.values()))
     assets, too_large = {}, []
     for name, size in sizes.items():

@@ -31,7 +31,7 @@ class _Layer:
 
     @cached_property
     def within(self) -> dict[str, list["_Layer"]]:
-        """By name, at any depth, since a weight's name may leave out the models around it."""
+        """The inner layers at any depth, by name: a weight's name may omit the models around it."""
         found: dict[str, list[_Layer]] = {}
         for child in self.children.values():
             for name, layers in child.within.items():
@@ -49,7 +49,10 @@ class _Layer:
 def describe(
     contents: Contents, model: dict[str, Any], of_optimizer: list[str], where: object
 ) -> None:
-    """`model` is the whole of `model.json`. A graph model and a bare manifest have no layers."""
+    """Adds the notes and the configuration from `model`, the whole of `model.json`.
+
+    A graph model and a bare manifest have no layers, and are left as they are.
+    """
     topology = model.get("modelTopology")
     serialized = config.dig(topology, "model_config") or topology
     training = model.get("trainingConfig") or config.dig(topology, "training_config")
@@ -62,9 +65,8 @@ def describe(
     if isinstance(version := config.dig(topology, "keras_version"), str):
         about["version"] = version
     contents.metadata["keras"] = about
-    if weights_h5.matches(
-        (), contents.tensors
-    ):  # converted from a .keras file, whose names it keeps
+    # A model that was converted from a .keras file keeps that file's names.
+    if weights_h5.matches((), contents.tensors):
         contents.notes = weights_h5.describe(contents.tensors, {}, about.get("model_config")).notes
         return
     variables = {name: name for name in of_optimizer}
@@ -91,7 +93,10 @@ def _add_layers(contents: Contents, weights: list[str], about: dict[str, Any]) -
 
 
 def _optimizer(serialized: Any) -> config.OptimizerConfig:
-    """Those of TensorFlow.js follow TF1's: a momentum, for one, does not include the rate."""
+    """The optimizer's configuration, as a TF1 kind, since TensorFlow.js follows TF1's rules.
+
+    Its momentum, for example, does not include the learning rate.
+    """
     match serialized:
         case {"class_name": str(name), "config": dict(given)}:
             words = _KERAS_WORDS | ({"decay": "rho"} if name == "RMSProp" else {})

@@ -58,7 +58,10 @@ def describe(
     model: Any = None,
     assets: Mapping[str, str] | None = None,
 ) -> Contents:
-    """Only a `.keras` file has the configuration `model`, and `assets`: texts by their paths."""
+    """Gives the tensors their roles, labels and addresses.
+
+    Only a `.keras` file has the configuration `model`, and `assets`: texts by their paths.
+    """
     groups: weights_h5_optimizers.Groups = {}
     matched = {name: match for name in tensors if (match := _VARIABLE.fullmatch(name))}
     for name, match in sorted(matched.items(), key=lambda item: _place(item[1])):
@@ -120,7 +123,10 @@ def _configured_names(
 
 
 def _ranked(owners: Iterable[str]) -> dict[str, str]:
-    """Versions differ in what their counters skip. Ours count layers with variables or assets."""
+    """Renumbers each group's path to count only the layers that have variables or assets.
+
+    Versions of Keras differ in what their own counters skip.
+    """
     ranks: dict[tuple[str, ...], list[str]] = {}
     paths = {}
     for owner in owners:

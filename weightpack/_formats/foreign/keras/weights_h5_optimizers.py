@@ -29,7 +29,10 @@ _PART = re.compile(rf"(.+)/_?({'|'.join(part for parts, _ in _PARTS for part in 
 
 
 def find(groups: Groups, tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> Groups:
-    """An optimizer begins with its step. So may a layer, so it takes a name or slots as well."""
+    """The groups that are optimizers: those that start with a counter, and have a name or slots.
+
+    A counter alone is not enough, since a layer may start with one too.
+    """
     counting = {
         owner: members
         for owner, members in groups.items()
@@ -58,7 +61,10 @@ def find(groups: Groups, tensors: Mapping[str, Tensor], names: Mapping[str, str]
 def add(
     contents: Contents, optimizers: Groups, layers: Groups, names: Mapping[str, str], compiled: Any
 ) -> None:
-    """`compiled` is the configuration of the model's own optimizer, if the file has one."""
+    """Notes the role of each optimizer's tensors.
+
+    `compiled` is the configuration of the model's own optimizer, if the file has one.
+    """
     within = list(config.optimizers_within(compiled))
     counts = Counter(each.name for each in within)
     by_name = {each.name: each for each in within if counts[each.name] == 1}
@@ -93,7 +99,7 @@ def add(
 
 
 def _without_repeats(contents: Contents, members: list[str], inner: list[str]) -> list[str]:
-    """After its own variables, a wrapper repeats those of the optimizers inside it."""
+    """A wrapper's own variables, without those of its inner optimizers that it repeats."""
     own = max(0, len(members) - len(inner))
     last, theirs = (Counter(contents.tensors[n].shape for n in x) for x in (members[own:], inner))
     return members[:own] if last == theirs else members
@@ -165,7 +171,7 @@ def _block_readings(
     weights: Mapping[str, Shape],
     settings: config.OptimizerConfig,
 ) -> list[tuple[int, keras_slots.Order]]:
-    """Likewise for SGD, RMSprop and Adagrad, which store all of one kind of slot, then the next."""
+    """Each way to read these as slots of SGD, RMSprop or Adagrad, stored one kind at a time."""
     family, stated = families.family_of_kind(settings.kind), settings.hyperparameters
     if settings.kind and (family is None or family.counts_steps):
         return []
