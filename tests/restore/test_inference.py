@@ -259,6 +259,41 @@ def test_from_keras_and_back(keras, file, tmp_path):
         np.testing.assert_allclose(found, old(x), atol=1e-5)
 
 
+def test_transformer_blocks_into_keras_and_back(keras):
+    layers, x = keras.layers, random(2, 5, 8)
+
+    def build():
+        return nn.Sequential(
+            *(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True) for _ in "ab")
+        )
+
+    y = inputs = keras.Input((5, 8))
+    for _ in range(2):  # the second dense layer is made first, so its counter misleads
+        y = layers.LayerNormalization(epsilon=1e-5)(y + layers.MultiHeadAttention(2, 4)(y, y))
+        fed = layers.Dense(8)(layers.Dense(16, "relu")(y))
+        y = layers.LayerNormalization(epsilon=1e-5)(y + fed)
+    old, model, back = filled(build()), keras.Model(inputs, y), build().eval()
+    wp.tf.restore(wp.torch.capture(old), model, match="infer", example=x)
+    wp.torch.restore(wp.tf.capture(model), back, match="infer", example=x)
+    for found in (model(x), back(torch.from_numpy(x)).detach()):
+        np.testing.assert_allclose(found, old(torch.from_numpy(x)).detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("order", ["w1 b1 w2 b2", "w1 w2 b1 b2"])
+def test_variables_with_no_names(order, tmp_path):
+    arrays = {
+        name: random(*(4, 4)[name[0] == "b" :], seed=n) for n, name in enumerate(order.split())
+    }
+    wp.save(tmp_path / "a.ckpt", {counted(order, "Variable")[n]: a for n, a in arrays.items()})
+    model, again = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in "ab")
+    wp.torch.restore(
+        tmp_path, again, rename=wp.torch.restore(tmp_path, model, match="infer").mapping
+    )
+    expected = (VECTORS.numpy() @ arrays["w1"] + arrays["b1"]) @ arrays["w2"] + arrays["b2"]
+    for each in (model, again):
+        np.testing.assert_allclose(each(VECTORS).detach(), expected, atol=1e-4)
+
+
 def test_into_flax():
     linen, jax = pytest.importorskip("flax.linen"), pytest.importorskip("jax")
     old = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)))

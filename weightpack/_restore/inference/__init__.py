@@ -47,11 +47,11 @@ class _Inference:
 
     def completed(self, matches: list[LayerMatch], are_sure: bool) -> list[LayerMatch]:
         links = [self._links(match) for match in matches]
-        shifted = self._shifted(links)
+        may_mislead = self._coincidences(links)
         kept, set_aside = [], []
         for match, pairs in zip(matches, links, strict=True):
             is_chosen = not self._plan.source.chosen.isdisjoint(match.tensors.values())
-            if is_chosen or are_sure or (self._fitting.holds(match) and not shifted(pairs)):
+            if is_chosen or are_sure or (self._fitting.holds(match) and not may_mislead(pairs)):
                 kept.append(match)
                 self._take(pairs.items())
             else:
@@ -87,20 +87,21 @@ class _Inference:
             if ours in self._ours and theirs in self._theirs
         }
 
-    def _shifted(self, links: list[Pairs]) -> Callable[[Pairs], bool]:
-        """If one side counts from 0 and the other from 1, most names agree, and all are wrong."""
+    def _coincidences(self, links: list[Pairs]) -> Callable[[Pairs], bool]:
+        """Tells which equal names may mislead, as when one side counts from 0 and one from 1."""
         linked = {each for pairs in links for pair in pairs.items() for each in pair}
         theirs, ours = ({c.name.family for c in side if c not in linked} for side in self._all)
 
-        def is_shifted(pairs: Pairs) -> bool:
-            return any(
-                (any if is_counter(a.layer.path.rpartition("/")[2]) else all)(
-                    (a.name.family in ours, b.name.family in theirs)
-                )
-                for a, b in pairs.items()
-            )
+        # Keras counts layers as they are defined, and an example shows how they really run.
+        can_tell_better = self._plan.target.structure and self._plan.options.example is not None
 
-        return is_shifted
+        def is_doubtful(a: Candidate, b: Candidate) -> bool:
+            has_spare_kin = a.name.family in ours, b.name.family in theirs
+            if is_counter(a.layer.path.rpartition("/")[2]):
+                return bool(can_tell_better) or any(has_spare_kin)
+            return all(has_spare_kin)
+
+        return lambda pairs: any(is_doubtful(*pair) for pair in pairs.items())
 
     def _within(self, match: LayerMatch) -> Pool:
         def members(names: Iterable[str], side: dict[object, Candidate]) -> list[Candidate]:

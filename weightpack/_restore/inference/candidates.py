@@ -15,7 +15,7 @@ from weightpack._layouts.layers import Layer, split_path
 from weightpack._restore.inference.names import Name, is_counter
 from weightpack._restore.inference.pools import Candidate, Place, grouped
 from weightpack._restore.layer_values import live_shape
-from weightpack._restore.source import Source
+from weightpack._restore.source import UNNAMED, Source
 from weightpack._restore.target import Target
 from weightpack._restore.wholeness import NO_EFFECT
 from weightpack._roles import class_counters
@@ -32,13 +32,15 @@ _JOINED = [
 _IS_BIAS = re.compile(r"bias|^b(_\w)?$")
 
 
-def pieces(layer: Layer) -> list[Layer]:
+def _pieces(layer: Layer, contents: Contents) -> list[Layer]:
     """A scope is not always a layer: it may hold the variables of several."""
     known = {w: name for w, name in layer.parts.items() if w in PART_WORDS or w in NO_EFFECT}
     if layer.kind is not None or len(known) == len(layer.parts):
         return [layer]
     found = [replace(layer, parts=known)] if known else []
-    others = (word for word in layer.parts if word not in known)
+    found += _unnamed_layers(layer, contents)
+    taken = {name for each in found for name in each.parts.values()}
+    others = (word for word, name in layer.parts.items() if name not in taken)
     for inner, words in grouped(others, lambda word: _unjoined(word)[0]).items():
         parts = {_unjoined(word)[1]: layer.parts[word] for word in words}
         if len(words) == len(parts) > 1:
@@ -46,6 +48,20 @@ def pieces(layer: Layer) -> list[Layer]:
         else:
             found += [Layer(f"{layer.path}/{w}", {LONE: layer.parts[w]}) for w in words]
     return found
+
+
+def _unnamed_layers(scope: Layer, contents: Contents) -> list[Layer]:
+    """`Variable`, `Variable_1` and so on, if their kernels and biases go together in that order."""
+    words = sorted(filter(UNNAMED.search, scope.parts), key=lambda word: (len(word), word))
+    shapes = {word: contents.tensors[scope.parts[word]].shape for word in words}
+    kernels = [word for word in words if len(shapes[word]) > 1]
+    biases = [word for word in words if len(shapes[word]) == 1]
+    if [shapes[word][-1:] for word in kernels] != [shapes[word] for word in biases]:
+        return []
+    return [
+        Layer(f"{scope.path}/{kernel}", {"kernel": scope.parts[kernel], "bias": scope.parts[bias]})
+        for kernel, bias in zip(kernels, biases, strict=True)
+    ]
 
 
 def _unjoined(word: str) -> tuple[str, str]:
@@ -69,7 +85,7 @@ def of_source(source: Source) -> Iterator[Candidate]:
         first = next(iter(whole.parts.values()))
         kind, settings = source.described(first)
         scheme, path = address_of(contents.note(first))
-        for layer in [whole] if kind or scheme in ("listed", "store") else pieces(whole):
+        for layer in [whole] if kind or scheme in ("listed", "store") else _pieces(whole, contents):
             shapes = {word: source.value(name).shape for word, name in layer.parts.items()}
             form = kind, tuple(settings.items()), contents.layout_of(first)
             label = contents.note(first).label or (first if scheme else None)
@@ -81,7 +97,7 @@ def of_source(source: Source) -> Iterator[Candidate]:
 
 def of_target(target: Target, places: Mapping[str, Place]) -> Iterator[Candidate]:
     contents = target.contents
-    for whole in (piece for layer in target.layers for piece in pieces(layer)):
+    for whole in (piece for layer in target.layers for piece in _pieces(layer, contents)):
         own = {word: name for word, name in whole.parts.items() if name not in target.tied}
         # A source may have all of a head whose kernel is tied, or only its bias.
         forms = [whole, Layer(whole.path, own)] if own and own != whole.parts else [whole]
@@ -105,6 +121,8 @@ def _candidate(
     )
     if is_made_up and scheme != "listed" and not is_listed and len(path) > 1:
         called, is_made_up = "/".join(path[:-1]), False
+    numbered = (each for each in called.split("/")[:-1] if each[-1:].isdigit())
+    is_made_up |= bool(scheme) and any(map(is_counter, numbered))
     # A projection's name may say how its kernel is divided among the heads.
     has_heads = any(len(shape) == 3 for shape in shapes.values())
     # A GRU's two biases are one array, and so are those of the heads of an attention.

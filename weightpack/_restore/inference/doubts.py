@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from weightpack._core.errors import some
 from weightpack._restore import mapping
 from weightpack._restore.inference.fitting import match_of
-from weightpack._restore.inference.pools import Candidate, Pool, grouped
+from weightpack._restore.inference.pools import Candidate, Pool, grouped, in_running_order
 from weightpack._restore.plan import Plan
 
 _MOST_POOLS, _MOST_ANSWERS, _LONGEST_ANSWER = 5, 3, 8
@@ -17,7 +17,7 @@ def object_to(plan: Plan, pools: list[Pool], is_blind: bool) -> None:
         theirs = some([_entries(plan, pool.ours[0], each)[0][0] for each in pool.theirs], 6)
         ours = some([_entries(plan, each, pool.theirs[0])[0][1] for each in pool.ours], 6)
         way_out = "Say which, as with " + ", or ".join(_answers(plan, pool))
-        if is_blind and plan.target.places:
+        if is_blind and plan.target.places and not in_running_order(pool.ours):
             way_out += ". If they run one after another, example= may settle it"
         plan.object(
             f"{plan.source.origin}: nothing says which of {theirs} goes to which of {ours}",

@@ -9,6 +9,7 @@ _CLASSES = """batch bn conv convolution cell connected dense depthwise einsum em
 embedding fc fully gn gru linear ln lstm norm normalization rms rnn separable transpose variable"""
 _CLASS_WORDS = frozenset(_CLASSES.split())
 _WEAK_WORDS = (_CLASS_WORDS - {"depthwise", "embed", "embedding"}) | {"layer", "layers"}
+_IN_CLASS_NAMES = {"layer", "group", "multi", "head", "dot", "product", "attention"}
 _ABBREVIATIONS = {
     **dict.fromkeys(("q", "wq"), "query"),
     **dict.fromkeys(("k", "wk"), "key"),
@@ -70,7 +71,8 @@ def is_counter(component: str) -> bool:
     """Whether a framework may have made it up from a class, as it does `conv2d_3`."""
     words = set(Name(component).words)
     has_form = re.fullmatch(r"\D*(_\d+)?", _DIMENSIONS.sub("", component))
-    return bool(has_form and words & _CLASS_WORDS and words <= _CLASS_WORDS | {"layer", "group"})
+    others = words - _CLASS_WORDS
+    return bool(has_form and (words != others or "multi" in words) and others <= _IN_CLASS_NAMES)
 
 
 def telling(words: frozenset[str]) -> frozenset[str]:

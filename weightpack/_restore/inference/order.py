@@ -6,7 +6,16 @@ from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from weightpack._restore.inference.names import Number, Step, is_counter
-from weightpack._restore.inference.pools import Candidate, Pairs, Place, Pool, grouped
+from weightpack._restore.inference.pools import (
+    Candidate,
+    Pairs,
+    Place,
+    Pool,
+    grouped,
+    in_running_order,
+    runs_before,
+    sortable,
+)
 
 
 class Proposal(NamedTuple):
@@ -17,9 +26,9 @@ class Proposal(NamedTuple):
 
 class Order:
     def __init__(self, ours: list[Candidate]) -> None:
-        self._line = sorted((each for each in ours if each.place is not None), key=_sortable)
+        self._line = sorted((each for each in ours if each.place is not None), key=sortable)
         self._position = {each: index for index, each in enumerate(self._line)}
-        self.before = {b: a for a, b in pairwise(self._line) if _are_ordered(a, b)}
+        self.before = {b: a for a, b in pairwise(self._line) if runs_before(a, b)}
         """The layer that runs before each of ours."""
 
     def pairs(self, pools: list[Pool], known: Pairs) -> Iterator[Pairs]:
@@ -42,7 +51,7 @@ class Order:
         if len(pool.theirs) != len(pool.ours):
             return None
         their_numbered, our_numbered = map(_by_numbers, pool)
-        their_run, our_run = map(_by_place, pool)
+        their_run, our_run = map(in_running_order, pool)
         both = their_numbered and our_numbered
         if both and _varying(their_numbered) == _varying(our_numbered):
             return _zipped(their_numbered, our_numbered, needs_checking=False)
@@ -94,22 +103,6 @@ def _by_numbers(side: list[Candidate]) -> list[Candidate]:
     return sorted(side, key=lambda each: each.name.numbers)
 
 
-def _by_place(side: list[Candidate]) -> list[Candidate]:
-    """In the order in which they run, if that is known. Otherwise empty."""
-    in_order = sorted(side, key=_sortable)
-    return in_order if all(_are_ordered(a, b) for a, b in pairwise(in_order)) else []
-
-
-def _sortable(candidate: Candidate) -> tuple[Any, ...]:
-    return tuple((isinstance(step, str), step) for step in candidate.place or ())
-
-
-def _are_ordered(a: Candidate, b: Candidate) -> bool:
-    steps = zip(a.place or (), b.place or (), strict=False)
-    parting: Place = next((pair for pair in steps if pair[0] != pair[1]), ("", ""))
-    return all(isinstance(step, int) for step in parting)
-
-
 def _root(candidate: Candidate) -> Place:
     return tuple(takewhile(lambda step: isinstance(step, str), candidate.place or ()))
 
@@ -126,7 +119,7 @@ def _chain(theirs: Candidate) -> Hashable:
 
 
 def _rank(theirs: Candidate) -> tuple[Any, ...]:
-    return _sortable(theirs) if _is_placed(theirs) else theirs.name.numbers
+    return sortable(theirs) if _is_placed(theirs) else theirs.name.numbers
 
 
 def _differing(family: list[Candidate]) -> list[int]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from weightpack._layouts.layers import Layer
@@ -49,6 +50,23 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 
+def sortable(candidate: Candidate) -> tuple[tuple[bool, int | str], ...]:
+    return tuple((isinstance(step, str), step) for step in candidate.place or ())
+
+
+def runs_before(a: Candidate, b: Candidate) -> bool:
+    """False also where their places don't tell."""
+    steps = zip(a.place or (), b.place or (), strict=False)
+    first, second = next((pair for pair in steps if pair[0] != pair[1]), ("", ""))
+    return isinstance(first, int) and isinstance(second, int) and first < second
+
+
+def in_running_order(side: list[Candidate]) -> list[Candidate]:
+    """Empty if that order is not known."""
+    in_order = sorted(side, key=sortable)
+    return in_order if all(runs_before(a, b) for a, b in pairwise(in_order)) else []
+
+
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups: dict[K, list[T]] = {}
     for item in items:
@@ -58,9 +76,12 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def by_words(pool: Pool) -> list[Pool]:
     """Groups whose names have the same telling words, or clearly the most alike."""
-    dividing = _dividing(pool.theirs) & _dividing(pool.ours)
-    if parts := _by_telling_words(pool, telling(dividing)):
-        return parts
+    theirs, ours = map(_dividing, pool)
+    dividing = frozenset(theirs.keys() & ours.keys())
+    equally_common = frozenset(word for word in dividing if theirs[word] == ours[word])
+    for words in dict.fromkeys((dividing, equally_common)):
+        if parts := _by_telling_words(pool, telling(words)):
+            return parts
 
     def key(each: Candidate) -> Hashable:
         return each.words & dividing
@@ -69,11 +90,11 @@ def by_words(pool: Pool) -> list[Pool]:
     return by_keys(pool, key, key) if all(map(key, pool.ours)) else []
 
 
-def _dividing(side: list[Candidate]) -> frozenset[str]:
-    """A word that all have tells nothing, unless there is only one to have it."""
+def _dividing(side: list[Candidate]) -> dict[str, int]:
+    """How many layers have each word. One that all have tells nothing, except of a lone family."""
     counts = Counter(word for each in side for word in each.words)
     is_one_family = len({each.name.family for each in side}) == 1
-    return frozenset(w for w, count in counts.items() if count < len(side) or is_one_family)
+    return {word: n for word, n in counts.items() if n < len(side) or is_one_family}
 
 
 def _by_telling_words(pool: Pool, useful: frozenset[str]) -> list[Pool]:
@@ -157,15 +178,19 @@ class _Relatives:
 
     def __init__(self, known: Iterable[tuple[Candidate, Candidate]]) -> None:
         found: dict[Hashable, list[Candidate]] = {}
+        self._siblings: dict[Hashable, Candidate] = {}
         for member, pair in known:
             name = member.name
             siblings = [] if member.is_norm else _sibling_keys(name)
+            self._siblings |= dict.fromkeys(siblings, member)
             for key in (*siblings, *_scopes(name), name.components):
                 found.setdefault(key, []).append(pair)
         self._found = {key: frozenset(pairs) for key, pairs in found.items()}
 
     def of(self, candidate: Candidate) -> Hashable:
-        siblings = _sibling_keys(candidate.name) if candidate.is_norm else []
+        keys = _sibling_keys(candidate.name) if candidate.is_norm else []
+        # A norm belongs to the layer before it, so a later one with its number is a coincidence.
+        siblings = [k for k in keys if not runs_before(candidate, self._siblings.get(k, candidate))]
         return self._first(siblings) or self.in_scope(candidate)
 
     def in_scope(self, candidate: Candidate) -> Hashable:
