@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -25,6 +26,11 @@ def pytest_xdist_auto_num_workers(config):
     """A few chosen tests run in this process, which starts sooner and lets a debugger in."""
     is_chosen = config.option.keyword or any(".py" in path for path in config.args)
     return 0 if is_chosen else None
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector from walking the imported frameworks again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["a", "a.npz", "a.h5"], ids=["directory", "npz", "h5"])

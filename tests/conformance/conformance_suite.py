@@ -1,5 +1,6 @@
 """The drivers, and the rule by which each restore is judged."""
 
+import os
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import weightpack as wp
 
 DRIVERS = [Keras3(), Keras2(), Torch(), Flax()]
 CAPTURE = "capture"
+ALL_ROWS = bool(os.environ.get("WEIGHTPACK_ALL_ROWS"))
 
 
 def class_of(row):

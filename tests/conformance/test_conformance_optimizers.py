@@ -1,9 +1,13 @@
-"""Every built-in optimizer resumes, resets, and takes no state from another family."""
+"""Every built-in optimizer resumes, resets, and takes no state from another family.
+
+WEIGHTPACK_ALL_ROWS=1 offers each state to every other family, and not only to a sample.
+"""
 
 from functools import cache, partial
 
 import pytest
 from conformance_suite import (
+    ALL_ROWS,
     CAPTURE,
     DRIVERS,
     Saved,
@@ -17,6 +21,7 @@ from conformance_suite import (
 
 STEPS = 3  # odd, so that whatever happens every second step is caught halfway
 WRAPPERS = {"LossScaleOptimizer", "MultiOptimizer"}
+STRIDE = 1 if ALL_ROWS else 5
 
 
 def family(row):
@@ -26,6 +31,26 @@ def family(row):
 
 def plain_rows(driver):
     return [row for row in driver.optimizers if row == class_of(row) and row not in WRAPPERS]
+
+
+def ages(route):
+    return {"new": 0, "used": 1} if route == CAPTURE else {"new": 0}
+
+
+def strangers(driver, row, route):
+    """The optimizers of other families, each with an age, that are offered this row's state.
+
+    The sample takes diagonals of the table of all pairs, so that it meets each row and each column.
+    """
+    rows = plain_rows(driver)
+    builtin = [other for other in rows if other in driver.builtin_optimizers()]
+    columns = [(other, age) for other in builtin for age in ages(route)]
+    sample = columns[rows.index(row) % STRIDE :: STRIDE]
+    return [(other, age) for other, age in sample if family(other) != family(row)]
+
+
+def routes_that_name(driver, row):
+    return (CAPTURE, *driver.files_that_name(row))
 
 
 def trainee(driver, row, steps=0):
@@ -86,25 +111,28 @@ def test_a_used_optimizer_that_is_reset_trains_as_a_new_one(saved_training, driv
     assert differing(driver.train(*used, STEPS), expected) == set()
 
 
-@pytest.mark.parametrize(
-    "driver, row, route",
-    cases(plain_rows, lambda driver, row: (CAPTURE, *driver.files_that_name(row))),
-)
+@pytest.mark.parametrize("driver, row, route", cases(plain_rows, routes_that_name))
 def test_every_other_family_refuses_the_state(saved_training, untouched, driver, row, route):
     source, faults = saved_training(driver, row).source(route), []
-    builtin = driver.builtin_optimizers()
-    others = [o for o in plain_rows(driver) if o in builtin and family(o) != family(row)]
-    ages = {"new": 0, "used": 1} if route == CAPTURE else {"new": 0}
-    for other in others:
-        for age, steps in ages.items():
-            target = untouched.pop((driver, other, age), None) or trainee(driver, other, steps)
-            before = driver.state(*target)
-            refusal, _ = attempt(partial(driver.restore, source, *target))
-            if refusal is None:
-                faults.append(f"a {age} {other} took it")
-            elif driver.state(*target) != before:
-                faults.append(f"a {age} {other} refused, but was changed")
-            else:
-                untouched[driver, other, age] = target
+    others = strangers(driver, row, route)
+    for other, age in others:
+        steps = ages(route)[age]
+        target = untouched.pop((driver, other, age), None) or trainee(driver, other, steps)
+        before = driver.state(*target)
+        refusal, _ = attempt(partial(driver.restore, source, *target))
+        if refusal is None:
+            faults.append(f"a {age} {other} took it")
+        elif driver.state(*target) != before:
+            faults.append(f"a {age} {other} refused, but was changed")
+        else:
+            untouched[driver, other, age] = target
     assert others
     assert not faults, "; ".join(faults)
+
+
+@pytest.mark.parametrize("driver", DRIVERS, ids=lambda driver: driver.name)
+def test_the_sample_offers_some_state_to_every_optimizer(driver):
+    rows = plain_rows(driver)
+    offered = {pair for row in rows for pair in strangers(driver, row, CAPTURE)}
+    builtin = driver.builtin_optimizers() & set(rows)
+    assert offered == {(row, age) for row in builtin for age in ages(CAPTURE)}

@@ -1,4 +1,4 @@
-"""Fuzzes one of our own parsers with atheris: `python tests/support/fuzz.py TARGET -max_total_time=600`.
+"""Fuzzes one of our own parsers with atheris: `fuzz.py TARGET -max_total_time=600`.
 
 Any outcome but tensors or a WeightpackError is a finding. Checksums are switched off, or else
 they would stop each mutation before it reached a parser.
