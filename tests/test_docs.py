@@ -1,55 +1,32 @@
 """The examples in the manual run, and its reference is complete."""
 
-import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import ROOT, RUN, python
-from servers import s3_server
+from manual import EXAMPLE, run_examples, text_of
 
 import weightpack as wp
 from weightpack._cli.main import weightpack as group
+from weightpack._core.contents import LAYOUTS
+from weightpack._optimizers.state import POWERS
+from weightpack._roles import naming
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-
-
-def text_of(page):
-    return page.read_text("utf-8")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+REFERENCE = ROOT / "docs" / "reference"
 
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(text_of(p))], ids=lambda p: p.name
 )
-def test_examples(page, tmp_path, monkeypatch):
-    for optional in re.findall(r"^import (jax|optax|torch|tf_keras)$", text_of(page), re.MULTILINE):
-        pytest.importorskip(optional)
-    shutil.copytree(RUN, tmp_path / "run")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    with ExitStack() as stack:
-        if "s3://" in text_of(page):
-            options = stack.enter_context(s3_server(tmp_path))
-            names = {
-                "ACCESS_KEY_ID": "key",
-                "SECRET_ACCESS_KEY": "secret",
-                "ENDPOINT_URL": "endpoint_url",
-            }
-            for variable, option in names.items():
-                monkeypatch.setenv(f"AWS_{variable}", options[option])
-        namespace = {}
-        for language, code in EXAMPLE.findall(text_of(page)):
-            if language == "sh":
-                subprocess.run(["sh", "-ec", code], check=True)
-            else:
-                exec(compile(code, page.name, "exec"), namespace)
+def test_examples_work_in_a_fresh_clone(page, tmp_path, monkeypatch):
+    shutil.copytree(RUN, tmp_path / "fixtures" / "run")
+    run_examples(page, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -59,15 +36,20 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_names_everything_public():
-    api, rows = (
-        text_of(ROOT / "docs" / "api.md"),
-        text_of(ROOT / "docs" / "command.md").splitlines(),
-    )
+    api = text_of(REFERENCE / "commands-and-api.md")
+    rows = api.splitlines()
     assert [name for name in wp.__all__ if f"`wp.{name}" not in api] == []
     for name, subcommand in group.commands.items():
         row = next(row for row in rows if row.startswith(f"| `{name} "))
         flags = {flag for option in subcommand.params for flag in option.opts if flag[:2] == "--"}
         assert flags - {"--storage-option"} == set(re.findall(r"--[\w-]+", row))
+
+
+def test_the_specification_names_each_layout_and_known_quantity():
+    text = text_of(REFERENCE / "archive-specification.md")
+    quantities = {*naming.QUANTITIES.values(), *naming.LOSS_SCALE, *naming._COUNTERS, *POWERS}
+    assert [word for word in quantities if f"`{word}`" not in text] == []
+    assert [word for word in LAYOUTS if f'`"{word}"`' not in text] == []
 
 
 def test_ci_runs_the_readmes_test_command():

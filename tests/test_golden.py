@@ -27,7 +27,7 @@ def test_golden_files_open_whole(name):
 
 
 def read_by_the_specification(path):
-    """Written from docs/format.md. It gives each tensor's payload."""
+    """Written from docs/reference/archive-specification.md. It gives each tensor's payload."""
     if path.is_dir():
         text = (path / "weightpack.json").read_bytes()
     elif path.suffix == ".npz":

@@ -130,7 +130,7 @@ def test_the_manuals_rules_make_gpt2_for_transformers(tmp_path):
             path.append("b" if word == "bias" else "g" if array.ndim == 1 else "w")
         stored["/".join(["model", *path])] = array[None] if path[-1] == "w" else array
     wp.save(tmp_path / "model.ckpt", stored)
-    manual = (ROOT / "docs" / "editing.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "guides" / "converting.md").read_text("utf-8")
     (tmp_path / "r.json").write_text(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
     config.save_pretrained(tmp_path / "out")
 

@@ -1,4 +1,4 @@
-"""A tensor's place in its model, and the text that a note stores for it. See `docs/format.md`."""
+"""A tensor's place in its model, and its text in a note, as the archive specification has it."""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -14,7 +14,7 @@ LAYOUTS: tuple[Layout, ...] = ("tf", "torch", "flax", "tflite", "given")
 
 
 class Note(NamedTuple):
-    """What a tensor is for. `docs/format.md` defines the fields."""
+    """What a tensor is for. `docs/reference/archive-specification.md` defines the fields."""
 
     role: Role = "weight"
     variable: str | None = None
@@ -48,13 +48,18 @@ class Contents:
     origin: str = "the tensors"
     """Where this came from, for messages. It is never stored."""
     format: str = "memory"
+    """For display. With `has_header`, it is the name of our container, as `save` takes it."""
     step: int | None = None
     layout: Layout | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, dict[str, float]] = field(default_factory=dict)
     """By optimizer, those that are not tensors."""
     has_header: bool = False
-    """If so, the notes and the step are as a writer of ours stored them."""
+    """Whether weightpack wrote it, so that its notes and step are stored and not inferred."""
+    is_tf_checkpoint: bool = False
+    """Whether it is a TensorFlow checkpoint, which has its step in its name as `model.ckpt-7`."""
+    has_file_per_tensor: bool = False
+    """Whether it is our directory, whose files are opened only as their tensors are read."""
     has_checksums: bool = False
     is_local: bool = False
     """Whether all is in files on this machine, which several threads can read at once."""

@@ -1,4 +1,4 @@
-"""Bounds on input, far above real use. `docs/limits.md` states them."""
+"""Bounds on input, far above real use. `docs/reference/limits.md` states them."""
 
 import math
 from collections.abc import Collection, Iterable

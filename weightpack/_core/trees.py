@@ -1,7 +1,7 @@
 """Nested Python values in one tensor of bytes, exactly, and with no pickle.
 
 The tensor holds the length of a JSON text as a uint64, that text, then the payloads of the arrays
-that it refers to. `docs/format.md` has the details.
+that it refers to. `docs/reference/archive-specification.md` has the details.
 """
 
 import json

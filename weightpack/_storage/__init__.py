@@ -1,4 +1,4 @@
-"""Byte ranges in, atomic commits out. The only code that tells a local path from a URL."""
+"""Byte ranges in, atomic commits out. Only this code parses a URL: the rest asks `is_local`."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The JSON header that all our containers share. `docs/format.md` is its specification."""
+"""The JSON header that our containers share, as in `docs/reference/archive-specification.md`."""
 
 import json
 import math

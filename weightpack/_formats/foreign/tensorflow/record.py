@@ -1,7 +1,7 @@
 """What a checkpoint's names and object graph can't say, as JSON in a field of its header.
 
 TensorFlow skips a protobuf field that it doesn't know, and the index's checksums cover it.
-`docs/format.md` is its specification.
+`docs/reference/archive-specification.md` is its specification.
 """
 
 import json
