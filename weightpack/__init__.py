@@ -1,4 +1,19 @@
-"""Convert, edit and restore trained weights, with no TensorFlow installed."""
+"""Convert, edit and restore trained weights, with no TensorFlow installed.
+
+`open`, `load`, `save`, `convert`, `edit`, `average`, `verify` and `diff` work on files, and
+`CheckpointManager` keeps the checkpoints of a training run.
+
+The modules `tf`, `keras`, `torch` and `jax` capture and restore live models, and `tensorboard`
+shows weights in TensorBoard. Each imports its framework when you first use it.
+
+Example:
+    >>> import numpy as np
+    >>> import weightpack as wp
+    >>> wp.save("model.npz", {"w": np.ones(2)})
+    >>> wp.convert("model.npz", "model.safetensors")
+    >>> wp.load("model.safetensors")
+    {'w': array([1., 1.])}
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -18,8 +33,14 @@ from weightpack._core.errors import (
     WeightpackError,
     WeightpackWarning,
 )
+from weightpack._core.public import LazyModule
 
 if TYPE_CHECKING:
+    from weightpack import jax as jax
+    from weightpack import keras as keras
+    from weightpack import tensorboard as tensorboard
+    from weightpack import tf as tf
+    from weightpack import torch as torch
     from weightpack._restore.report import Report, RestoreError
     from weightpack._runs.interrupts import deferred_interrupt
     from weightpack._runs.manager import CheckpointManager
@@ -68,12 +89,22 @@ _ON_DEMAND = {
     "deferred_interrupt": "_runs.interrupts",
     "diff_traces": "_traces.comparison",
 }
+# These are not in `__all__`, or `from weightpack import *` would hide the frameworks themselves.
+_ADAPTERS = {
+    name: LazyModule(f"weightpack.{name}")
+    for name in ("jax", "keras", "tensorboard", "tf", "torch")
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_ADAPTERS, *(name for name in globals() if name.startswith("__"))})
+
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("jax", "keras", "tensorboard", "tf", "torch"):
-            return importlib.import_module(f"weightpack.{name}")
+        if name in _ADAPTERS:
+            return _ADAPTERS[name]
         if name in _ON_DEMAND:
             return getattr(importlib.import_module(f"weightpack.{_ON_DEMAND[name]}"), name)
         raise AttributeError(f"module 'weightpack' has no attribute {name!r}")

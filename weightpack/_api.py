@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from weightpack import _edits
-from weightpack._archive import Archive
+from weightpack._archive import Archive, OneSource, Source
 from weightpack._compare import difference, verification
 from weightpack._compare.difference import Diff
 from weightpack._compare.verification import Verification
@@ -16,33 +16,78 @@ from weightpack._core import plain_json, progress, threads
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import DamagedError, UsageError
+from weightpack._core.public import public, suggesting_keywords
+from weightpack._edits import Patterns
 from weightpack._edits.average import average as average_of
+from weightpack._edits.renaming import Rename
+from weightpack._edits.rules import Rules
 from weightpack._formats import writing
 from weightpack._formats.payloads import WriteOptions
-from weightpack._opening import OneSource, Opener, Source, contents_of, opened
+from weightpack._opening import Opener, contents_of, opened
 from weightpack._storage import PathLike, StorageOptions, locate
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-    from typing_extensions import Unpack
-
-    from weightpack._edits import Edits
+else:
+    Executor = Any  # for `get_type_hints`, since the real one is slow to import
 
 
+@public
 def open(source: Source, *, storage_options: StorageOptions = None) -> Archive:
-    """Open a path, a URL or a binary file object in any format that we read, or merge a list."""
+    """Open weights in any format, without reading the tensors yet.
+
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        An `Archive`, which reads a tensor when you look it up. Close it, or use `with`.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UnsupportedError: The source is of a kind or a size that is not read.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.save("model.npz", {"w": np.ones(2)})
+        >>> with wp.open("model.npz") as archive:
+        ...     archive["w"]
+        array([1., 1.])
+    """
     with Opener(storage_options) as opener:
         return opener.archive(opener.merged(source))
 
 
+@public
 def load(
     source: Source, *, mmap: bool = False, storage_options: StorageOptions = None
 ) -> dict[str, Array]:
     """Read every tensor, and verify its checksum.
 
-    With `mmap`, tensors that lie uncompressed in a local file are read-only views of it. They
-    take no memory until they are used, and their checksums are not verified.
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        mmap: Give read-only views of the tensors that lie uncompressed in a local file. They take
+            no memory until they are used, and their checksums are not verified.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A dict from each tensor's name to a NumPy array.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UnsupportedError: The source is of a kind or a size that is not read.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.save("model.npz", {"w": np.ones(2)})
+        >>> wp.load("model.npz")
+        {'w': array([1., 1.])}
     """
     with opened(source, storage_options) as contents:
         if mmap:
@@ -51,6 +96,7 @@ def load(
         return threads.each(lambda _, tensor: tensor.read(), contents.tensors, contents.is_local)
 
 
+@public
 def save(
     destination: PathLike,
     tensors: Mapping[str, Any],
@@ -62,16 +108,44 @@ def save(
     overwrite: bool = True,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Write an Archive, or a flat or nested mapping of anything array-like.
+    """Write tensors to a file or a directory.
 
     The destination is replaced in one step, so it is always the old archive or the new one.
-    An Archive keeps its own step unless one is given, and `metadata` is added to its own.
+
+    Args:
+        destination: A path or a URL. Its ending gives the format: .npz, .h5, .safetensors, .ckpt,
+            or none for a directory.
+        tensors: An `Archive`, or a flat or nested mapping of anything array-like.
+        step: The training step. An `Archive` keeps its own unless one is given.
+        metadata: JSON-like data to store, added to an `Archive`'s own. A TensorFlow checkpoint
+            can't hold it, and you get a warning.
+        format: "npz", "h5", "safetensors", "checkpoint" or "directory", whatever the ending.
+        compress: Compress the tensors. Only npz and h5 can.
+        overwrite: Replace a destination that exists.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Raises:
+        ExistsError: The destination exists, and may not be replaced.
+        UsageError: The format is unknown, or an argument is not of the kind described.
+        UnsupportedError: The format can't hold one of the tensors.
+        StorageError: The disk or the network failed.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.save("model.npz", {"dense": {"bias": np.zeros(2)}}, step=100)
+        >>> list(wp.load("model.npz"))
+        ['dense/bias']
     """
     contents = labelled(contents_of(tensors), step, metadata)
     location, options = locate(destination, storage_options), WriteOptions(overwrite, compress)
-    writing.write(contents, location, writing.choose(location, format, options), options)
+    format = writing.choose(location, format, options)
+    writing.warn_of_lost_metadata(location, format, metadata or {})
+    writing.write(contents, location, format, options)
 
 
+@public
+@suggesting_keywords
 def convert(
     source: Source,
     destination: PathLike,
@@ -81,14 +155,59 @@ def convert(
     compress: bool = False,
     metadata: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
+    use_ema: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    no_optimizer: bool = False,
+    clean_names: bool = False,
+    rename: Rename | None = None,
+    rules: Rules | None = None,
+    dtype: Any = None,
     storage_options: StorageOptions = None,
-    **edits: Unpack[Edits],
 ) -> None:
-    """Stream a source into another format, a chunk at a time. It takes the keywords of `edit`.
+    """Stream a source into another format, a chunk at a time, with any edits that `edit` makes.
 
-    `metadata` is added to the source's own.
-    With an `executor`, its workers read and write the tensors of a directory destination.
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        destination: A path or a URL. Its ending gives the format: .npz, .h5, .safetensors, .ckpt,
+            or none for a directory.
+        format: "npz", "h5", "safetensors", "checkpoint" or "directory", whatever the ending.
+        overwrite: Replace a destination that exists.
+        compress: Compress the tensors. Only npz and h5 can.
+        metadata: JSON-like data to add to the source's own. A TensorFlow checkpoint can't hold it,
+            and you get a warning.
+        executor: A `concurrent.futures.Executor` whose workers read and write the tensors. The
+            destination must be a directory.
+        use_ema: Put each moving average in its weight's place.
+        include: Keep only the names that match this glob, or one of these.
+        exclude: Leave out the names that match this glob, or one of these.
+        no_optimizer: Keep only the weights and their moving averages.
+        clean_names: Make TensorFlow's and Keras's names readable.
+        rename: A mapping from old to new leading components of names, or a function of a name.
+        rules: A list of rules that drop, rename, transpose, reshape, split or join tensors, such as
+            `{"match": "kernel", "transpose": [1, 0]}`, or the path of a JSON file of them.
+        dtype: "float16", "bfloat16" or "float32", for the floating-point weights.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UnsupportedError: The source is of a kind or a size that is not read.
+        ExistsError: The destination exists, and may not be replaced.
+        UsageError: The format is unknown, or an edit can't be made.
+        StorageError: The disk or the network failed.
+        TypeError: A keyword is unknown.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.save("model.npz", {"w": np.ones(2)})
+        >>> wp.convert("model.npz", "half.safetensors", dtype="float16")
+        >>> wp.load("half.safetensors")
+        {'w': array([1., 1.], dtype=float16)}
     """
+    edits = _edits.among(locals())
     location = locate(destination, storage_options)
     options = WriteOptions(overwrite, compress, executor)
     format = writing.choose(location, format, options)
@@ -100,33 +219,112 @@ def convert(
         writing.write(progress.watched(edited), location, format, options)
 
 
+@public
+@suggesting_keywords
 def edit(
-    source: Source, *, storage_options: StorageOptions = None, **edits: Unpack[Edits]
+    source: Source,
+    *,
+    use_ema: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    no_optimizer: bool = False,
+    clean_names: bool = False,
+    rename: Rename | None = None,
+    rules: Rules | None = None,
+    dtype: Any = None,
+    storage_options: StorageOptions = None,
 ) -> Archive:
-    """A lazy view of a source, with these changes made in this order.
+    """Make an edited view of a source, which is itself left as it is.
 
-    use_ema: put each moving average in its weight's place.
-    include, exclude: glob patterns for the names to keep, or to leave out.
-    no_optimizer: keep only weights and averages.
-    clean_names: make names readable.
-    rename: a mapping from old to new leading components, or a function of the name.
-    rules: the path of a JSON file of rules, or a list of them.
-    dtype: "float16", "bfloat16" or "float32", for floating-point weights.
+    The edits are made in the order below. Slots and averages follow their weight.
 
-    Slots and averages follow their weight.
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        use_ema: Put each moving average in its weight's place.
+        include: Keep only the names that match this glob, or one of these.
+        exclude: Leave out the names that match this glob, or one of these.
+        no_optimizer: Keep only the weights and their moving averages.
+        clean_names: Make TensorFlow's and Keras's names readable.
+        rename: A mapping from old to new leading components of names, or a function of a name.
+        rules: A list of rules that drop, rename, transpose, reshape, split or join tensors, such as
+            `{"match": "kernel", "transpose": [1, 0]}`, or the path of a JSON file of them.
+        dtype: "float16", "bfloat16" or "float32", for the floating-point weights.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A lazy `Archive`, to read, save or restore from.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UnsupportedError: The source is of a kind or a size that is not read.
+        UsageError: An edit can't be made, as when two tensors would get one name.
+        TypeError: A keyword is unknown.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> tensors = {"net/w": np.ones(2), "head/w": np.ones(3)}
+        >>> list(wp.edit(tensors, exclude="head/*", rename={"net": "body"}))
+        ['body/w']
     """
+    edits = _edits.among(locals())
     with Opener(storage_options) as opener:
         return opener.archive(_edits.apply(opener.merged(source), **edits).contents)
 
 
+@public
 def average(sources: Sequence[OneSource], *, storage_options: StorageOptions = None) -> Archive:
-    """The mean of each floating-point weight, lazily. All else comes from the newest source."""
+    """Average the floating-point weights of several checkpoints.
+
+    Args:
+        sources: A list of paths, URLs, archives or mappings with the same weights.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A lazy `Archive` of the means. All else comes from the source with the highest step, or from
+        the last one if some have no step.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UnsupportedError: The source is of a kind or a size that is not read.
+        UsageError: The sources differ in their weights' names, shapes or layouts.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.average([{"w": np.zeros(2)}, {"w": np.ones(2)}])["w"]
+        array([0.5, 0.5])
+    """
     with Opener(storage_options) as opener:
         return opener.archive(average_of(opener.each(sources)))
 
 
+@public
 def verify(source: Source, *, storage_options: StorageOptions = None) -> Verification:
-    """Read everything, and report all the damage that is found."""
+    """Read everything, and report all the damage that is found.
+
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A `Verification`, which is true if nothing is wrong. Damage is listed, not raised.
+
+    Raises:
+        NotFoundError: The source is not there.
+        UnsupportedError: The source is of a kind or a size that is not read.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.save("model.npz", {"w": np.ones(2)})
+        >>> wp.verify("model.npz")
+        <Verification: ok, 1 tensors checked with checksums>
+    """
     try:
         with opened(source, storage_options) as contents:
             return verification.verify(progress.watched(contents))
@@ -134,6 +332,7 @@ def verify(source: Source, *, storage_options: StorageOptions = None) -> Verific
         return Verification(damaged=list(error.tensors), problems=[str(error)])
 
 
+@public
 def diff(
     a: Source,
     b: Source,
@@ -142,7 +341,31 @@ def diff(
     atol: float = 0.0,
     storage_options: StorageOptions = None,
 ) -> Diff:
-    """Compare two sources by name. Values agree where `|a - b| <= atol + rtol * |a|`."""
+    """Compare two sources by name. Values agree where `|a - b| <= atol + rtol * |a|`.
+
+    Args:
+        a: The first source, of any kind that `open` takes.
+        b: The second source.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A `Diff`. Roles, steps and metadata are not compared.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UnsupportedError: The source is of a kind or a size that is not read.
+        UsageError: A tolerance is negative.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> result = wp.diff({"w": np.ones(2)}, {"w": np.zeros(2), "b": np.ones(1)})
+        >>> result
+        <Diff: not equal; added: 'b'; changed: 'w'>
+    """
     if not (rtol >= 0 and atol >= 0):
         raise UsageError(f"Expected tolerances of 0 or more, found rtol={rtol} and atol={atol}.")
     with opened(a, storage_options) as first, opened(b, storage_options) as second:

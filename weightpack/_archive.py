@@ -1,48 +1,80 @@
 """The public face of a set of tensors."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
-from typing import Any, TypeVar
+from itertools import islice, starmap
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from weightpack._core import dtypes
 from weightpack._core.contents import Contents, Layout, Role
 from weightpack._core.dtypes import Array, Shape
-from weightpack._core.errors import NoSuchTensorError, some
+from weightpack._core.errors import NoSuchTensorError, printable, some
+from weightpack._core.public import abridged, public
 from weightpack._core.tensor import Tensor
-from weightpack._storage import Location
+from weightpack._storage import Location, PathLike, Readable
+
+OneSource: TypeAlias = PathLike | Readable | Mapping[str, Any]
+Source: TypeAlias = OneSource | Sequence[OneSource]
 
 _Value = TypeVar("_Value")
 
 _COMPARED_NAMES, _COMPARED_CHARACTERS = 500, 100
+_LISTED_INFOS = 20
 
 
+@public
 @dataclass(frozen=True)
 class TensorInfo:
-    """What is known about a tensor without reading it."""
+    """What is known about a tensor without reading it. `Archive.info` has one for each.
+
+    Attributes:
+        dtype_name: NumPy's or ml_dtypes' name, "string", or one such as "qint8".
+        shape: The length of each axis.
+        role: "weight", an optimizer's "slot", a moving "average", or other "state".
+        variable: The weight that a slot or an average belongs to.
+        slot: The kind of slot, such as "m" or "v" for Adam.
+        nbytes: The size of the data in bytes.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> info = wp.open({"w": np.ones((2, 3))}).info["w"]
+        >>> info.shape, info.role
+        ((2, 3), 'weight')
+    """
 
     dtype_name: str
-    """As in the header: NumPy's or ml_dtypes' name, "string", or one such as "qint8"."""
     shape: Shape
     role: Role
     variable: str | None
-    """The weight that a slot or an average belongs to."""
     slot: str | None
-    """The kind of slot: "m", "v" or "vhat" for Adam."""
     nbytes: int = field(repr=False)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the loaded array."""
+        """The NumPy dtype of the array that a lookup gives.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.open({"w": np.ones((2, 3))}).info["w"].dtype
+            dtype('float64')
+        """
         return dtypes.BY_NAME[self.dtype_name].numpy
 
     @property
     def size(self) -> int:
+        """The number of elements.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.open({"w": np.ones((2, 3))}).info["w"].size
+            6
+        """
         return math.prod(self.shape)
 
 
@@ -54,7 +86,25 @@ class _ByName(Mapping[str, _Value]):
         return name in self._contents.tensors
 
     def get(self, name: str, default: Any = None) -> Any:
-        """Unlike a failed lookup, this spends no time on what else might have been meant."""
+        """Look up a name that may be absent.
+
+        Args:
+            name: The tensor's name.
+            default: What to give if there is no such tensor.
+
+        Returns:
+            The same as `self[name]`, or else `default`.
+
+        Raises:
+            DamagedError: The source is cut short or corrupt.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.open({"w": np.ones((2, 3))}).get("b", 0)
+            0
+        """
+        # Unlike a failed lookup, this spends no time on what else might have been meant.
         return self[name] if name in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
@@ -64,11 +114,24 @@ class _ByName(Mapping[str, _Value]):
         return len(self._contents.tensors)
 
 
+@public
 class Archive(_ByName[Array]):
     """A lazy, read-only mapping from tensor name to NumPy array.
 
-    `weightpack.open`, `edit`, `average` and the `capture` functions make one. Each lookup reads
+    Don't construct one: `open`, `edit`, `average` and the `capture` functions do. Each lookup reads
     the tensor anew and verifies its checksum. Close it, or use it in a `with` block.
+
+    Raises:
+        KeyError: A lookup names no tensor. The message suggests close names.
+        DamagedError: A tensor that is looked up fails its checksum.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.save("model.npz", {"w": np.ones(2)})
+        >>> with wp.open("model.npz") as archive:
+        ...     list(archive), archive["w"]
+        (['w'], array([1., 1.]))
     """
 
     def __init__(self, contents: Contents, locations: Sequence[Location] = ()) -> None:
@@ -77,35 +140,86 @@ class Archive(_ByName[Array]):
 
     @property
     def info(self) -> Mapping[str, TensorInfo]:
-        """Each tensor's dtype, shape and role."""
+        """A mapping from each name to a `TensorInfo`: dtype, shape and role. It reads no tensor.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.open({"w": np.ones((2, 3))}).info["w"].shape
+            (2, 3)
+        """
         return _Infos(self._contents)
 
     @property
     def step(self) -> int | None:
+        """The training step, or None if the source does not tell.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.save("model.npz", {"w": np.ones(2)}, step=100)
+            >>> with wp.open("model.npz") as archive:
+            ...     archive.step
+            100
+        """
         return self._contents.step
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The JSON-like data that was saved with the tensors.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.save("model.npz", {"w": np.ones(2)}, metadata={"seed": 7})
+            >>> with wp.open("model.npz") as archive:
+            ...     archive.metadata
+            {'seed': 7}
+        """
         return self._contents.metadata
 
     @property
     def format(self) -> str:
-        """What the source was found to be, such as "npz" or "TensorFlow checkpoint"."""
+        """What the source was found to be, such as "npz" or "TensorFlow checkpoint".
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.save("model.npz", {"w": np.ones(2)})
+            >>> with wp.open("model.npz") as archive:
+            ...     archive.format
+            'npz'
+        """
         return self._contents.format
 
     @property
     def layout(self) -> Layout | None:
-        """Whose order of axes the weights have: "tf", "torch" or "flax".
+        """Whose order of axes the weights have: "tf", "torch", "flax" or "tflite".
 
         None if that is not known, if the weights differ in it, or if they were transposed by hand.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.open({"w": np.ones((2, 3))}).layout is None
+            True
         """
         return None if self._contents.layout == "given" else self._contents.layout
 
     def close(self) -> None:
+        """Close the source's files. Arrays that were already read stay valid.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.save("model.npz", {"w": np.ones(2)})
+            >>> archive = wp.open("model.npz")
+            >>> archive.close()
+        """
         for location in self._locations:
             location.close()
 
-    def __enter__(self) -> Archive:
+    def __enter__(self) -> "Archive":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -142,6 +256,14 @@ class _Infos(_ByName[TensorInfo]):
         return TensorInfo(
             tensor.dtype.name, tensor.shape, note.role, note.variable, note.slot, tensor.nbytes
         )
+
+    def __repr__(self) -> str:
+        lines = [f"<Info on {len(self):,} tensors from {self._contents.origin}>"]
+        for name, info in islice(self.items(), _LISTED_INFOS):
+            lines.append(f"  {name}: {info.dtype_name} {info.shape}, {info.role}")
+        if len(self) > _LISTED_INFOS:
+            lines.append(f"  ... and {len(self) - _LISTED_INFOS:,} more")
+        return abridged("\n".join(map(printable, lines)))
 
 
 def look_up(contents: Contents, name: str) -> Tensor:

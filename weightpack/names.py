@@ -26,23 +26,71 @@ _Holders = tuple[tuple[str, Any], ...]
 
 
 def strip_suffix(name: str) -> str:
-    """Remove what TensorFlow appends to a variable's name: `:0`, or an object key's ending."""
+    """Remove what TensorFlow appends to a variable's name.
+
+    Args:
+        name: A variable's name, or its key in a checkpoint.
+
+    Returns:
+        The name without `:0` or `/.ATTRIBUTES/VARIABLE_VALUE`.
+
+    Example:
+        >>> import weightpack as wp
+        >>> wp.names.strip_suffix("dense/kernel:0")
+        'dense/kernel'
+    """
     return name.removesuffix(":0").removesuffix(_OBJECT_SUFFIX)
 
 
 def file_names(names: Iterable[str]) -> dict[str, str]:
-    """Readable `.npy` file names, legal on Windows and distinct whatever their letter case."""
+    """Choose readable `.npy` file names, legal on Windows and distinct whatever their case.
+
+    Args:
+        names: The names of all the tensors that will be stored together.
+
+    Returns:
+        A dict from each name to its file's name.
+
+    Example:
+        >>> import weightpack as wp
+        >>> wp.names.file_names(["dense/kernel:0"])
+        {'dense/kernel:0': 'dense__kernel.npy'}
+    """
     stems = _distinct({name: _file_stem(name) for name in names}, str.lower)
     return {name: f"{stem}.npy" for name, stem in stems.items()}
 
 
 def npz_keys(names: Iterable[str]) -> dict[str, str]:
-    """Keys for `np.load`: each name itself, unless it is unsafe or ambiguous in a ZIP file."""
+    """Choose keys for `np.load`: each name itself, unless it is unsafe or ambiguous in a ZIP.
+
+    Args:
+        names: The names of all the tensors that will be stored together.
+
+    Returns:
+        A dict from each name to its key.
+
+    Example:
+        >>> import weightpack as wp
+        >>> wp.names.npz_keys(["dense/kernel", "/w"])
+        {'dense/kernel': 'dense/kernel', '/w': '%2Fw'}
+    """
     return _distinct({n: _escape(n) if _UNSAFE_IN_ZIP.search(n) else n for n in names})
 
 
 def hdf5_paths(names: Iterable[str]) -> dict[str, str]:
-    """Dataset paths: each name itself, unless HDF5 forbids it or a parent is a tensor too."""
+    """Choose dataset paths: each name itself, unless HDF5 forbids it or a parent is a tensor.
+
+    Args:
+        names: The names of all the tensors that will be stored together.
+
+    Returns:
+        A dict from each name to its path.
+
+    Example:
+        >>> import weightpack as wp
+        >>> wp.names.hdf5_paths(["w", "w/Adam"])
+        {'w': 'w', 'w/Adam': 'w%2FAdam'}
+    """
     names = list(names)
     legal = {n for n in names if not _ILLEGAL_IN_HDF5.search(n) and n.count("/") < limits.NESTING}
     kept = {name for name in legal if legal.isdisjoint(_parents(name))}
@@ -53,7 +101,21 @@ def hdf5_paths(names: Iterable[str]) -> dict[str, str]:
 def flatten(nested: Mapping[Any, Any]) -> dict[str, Any]:
     """Join nested keys with `/`.
 
-    A list of arrays counts as a dict keyed by position, and a named tuple as one keyed by field.
+    Args:
+        nested: A mapping that may hold others. A list of arrays counts as a dict keyed by position,
+            and a named tuple as one keyed by field.
+
+    Returns:
+        A dict from each joined name to its value.
+
+    Raises:
+        UsageError: Two keys flatten to the same name.
+        UnsupportedError: The nesting is too deep.
+
+    Example:
+        >>> import weightpack as wp
+        >>> wp.names.flatten({"dense": {"bias": 0}})
+        {'dense/bias': 0}
     """
     return {name: value for name, value, _ in _leaves(nested)}
 
@@ -78,7 +140,22 @@ def _leaves(nested: Mapping[Any, Any]) -> Iterator[tuple[str, Any, _Holders]]:
 
 
 def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Split names at `/` into nested dicts."""
+    """Split names at `/` into nested dicts.
+
+    Args:
+        flat: A mapping from name to value, such as `load` gives.
+
+    Returns:
+        Nested dicts with the same values.
+
+    Raises:
+        UsageError: One name is the parent of another, as `w` is of `w/Adam`.
+
+    Example:
+        >>> import weightpack as wp
+        >>> wp.names.unflatten({"dense/bias": 0})
+        {'dense': {'bias': 0}}
+    """
     nested: dict[str, Any] = {}
     for name in flat:
         if parent := next((parent for parent in _parents(name) if parent in flat), None):

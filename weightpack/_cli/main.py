@@ -24,7 +24,8 @@ def weightpack() -> None:
     """Convert, edit and compare trained weights, with no TensorFlow installed.
 
     A SOURCE is a path or a URL: a TensorFlow checkpoint (its folder, its prefix or any of its
-    files), a SavedModel, a frozen graph, a Keras file, .npz, .npy, HDF5 or safetensors.
+    files), a SavedModel, a frozen graph, a Keras file, a TensorFlow.js or TFLite model, a PyTorch
+    file, safetensors, .npz, .npy, HDF5 or a weightpack directory; or a tar or ZIP file of these.
 
     \b
     Examples:

@@ -8,38 +8,83 @@ import numpy as np
 
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, Shape
+from weightpack._core.errors import some
+from weightpack._core.public import abridged, public
 from weightpack._core.tensor import Cursor, Tensor
 
 _BLOCK = 1 << 17
 
 
+@public
 @dataclass(frozen=True)
 class Change:
-    """A tensor that both sources have, and that is not the same in both."""
+    """A tensor that both sources of a `diff` have, and that is not the same in both.
+
+    Attributes:
+        dtypes: The name of its dtype in each source.
+        shapes: Its shape in each source.
+        differing: How many values are beyond the tolerances; None if they can't be compared.
+        max_abs: The largest absolute difference.
+        max_rel: The largest difference relative to the first source. Where only one side is NaN,
+            both measures are infinite.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> change = wp.diff({"w": np.ones(2)}, {"w": np.zeros(2)}).changed["w"]
+        >>> change.differing, change.max_abs
+        (2, 1.0)
+    """
 
     dtypes: tuple[str, str]
     shapes: tuple[Shape, Shape]
     differing: int | None = None
-    """How many values are beyond the tolerances; None if they can't be compared."""
     max_abs: float | None = None
     max_rel: float | None = None
-    """Relative to the first source. Where only one side is NaN, both measures are infinite."""
 
 
+@public
 @dataclass(frozen=True)
 class Diff:
-    """What `weightpack.diff` found."""
+    """What `weightpack.diff` found.
+
+    Attributes:
+        added: The names that only the second source has.
+        removed: The names that only the first source has.
+        changed: By name, a `Change` for each tensor that differs in dtype, shape or values.
+        close: The same, for those whose values differ only within the tolerances.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> result = wp.diff({"w": np.ones(2)}, {"w": np.zeros(2), "b": np.ones(1)})
+        >>> result.added, list(result.changed)
+        (['b'], ['w'])
+    """
 
     added: list[str]
-    """Only in the second source."""
     removed: list[str]
     changed: dict[str, Change]
     close: dict[str, Change]
-    """Not the same, but within the tolerances."""
 
     @property
     def equal(self) -> bool:
+        """Whether no tensor was added, removed or changed beyond the tolerances.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> wp.diff({"w": np.ones(2)}, {"w": np.ones(2) + 1e-9}, atol=1e-6).equal
+            True
+        """
         return not (self.added or self.removed or self.changed)
+
+    def __repr__(self) -> str:
+        parts = ["equal" if self.equal else "not equal"]
+        for kind in ("added", "removed", "changed", "close"):
+            if names := getattr(self, kind):
+                parts.append(abridged(f"{kind}: {some(names, 3)}"))
+        return f"<Diff: {'; '.join(parts)}>"
 
 
 def compare(a: Contents, b: Contents, rtol: float, atol: float) -> Diff:

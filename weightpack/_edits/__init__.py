@@ -1,7 +1,7 @@
 """Lazy steps from one set of tensors to another. Slots and averages follow their weight."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents
 from weightpack._edits import cast, cleaning, renaming, selection
@@ -10,17 +10,6 @@ from weightpack._edits.rules import Rules, read_rules, with_layout
 from weightpack._edits.shaping import Origins
 
 Patterns = str | Iterable[str] | None
-
-
-class Edits(TypedDict, total=False):
-    include: Patterns
-    exclude: Patterns
-    no_optimizer: bool
-    use_ema: bool
-    clean_names: bool
-    rename: Rename | None
-    rules: Rules | None
-    dtype: Any
 
 
 class Edited(NamedTuple):
@@ -74,6 +63,11 @@ def apply(
     if dtype is not None:
         state = state._replace(contents=cast.cast_weights(state.contents, dtype))
     return state
+
+
+def among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The edits in the arguments of a function that spells them out for editors to show."""
+    return {name: arguments[name] for name in apply.__kwdefaults__ or ()}
 
 
 def _listed(patterns: Patterns) -> list[str]:

@@ -4,28 +4,41 @@ from dataclasses import dataclass, field
 
 from weightpack._core import html_tables
 from weightpack._core.errors import WeightpackError, printable
+from weightpack._core.public import abridged, public
 
 Row = tuple[str, str, str]
 
 _MOST_ROWS, _WIDEST_NAME = 20, 60
 
 
+@public
 @dataclass(repr=False)
 class Report:
-    """Lists of names. It prints as a table, with what needs attention first."""
+    """What a `restore` did. It prints as a table, with what needs attention first.
+
+    Attributes:
+        loaded: The variables that got their value from the source.
+        missing: The variables that the source has nothing for.
+        mismatched: The variables whose tensor has the wrong shape or dtype.
+        unused: The source's tensors that went nowhere, by stored name. Bookkeeping is not listed.
+        reset: The state that was set as at the start of training.
+        mapping: From each layer of the source to the target's. You can give it as `rename=` later.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> model = torch.nn.Linear(3, 2)
+        >>> report = wp.torch.restore({"bias": torch.zeros(2)}, model, strict=False)
+        >>> report.loaded, report.missing
+        (['bias'], ['weight'])
+    """
 
     loaded: list[str] = field(default_factory=list)
-    """Variables that got their value from the source."""
     missing: list[str] = field(default_factory=list)
-    """Variables that the source has nothing for."""
     mismatched: list[str] = field(default_factory=list)
-    """Variables whose tensor has the wrong shape or dtype."""
     unused: list[str] = field(default_factory=list)
-    """Tensors of the source that went nowhere, by their stored names. Bookkeeping is not listed."""
     reset: list[str] = field(default_factory=list)
-    """State that was set as at the start of training."""
     mapping: dict[str, str] = field(default_factory=dict)
-    """From each layer of the source to the target's. Save it, and give it as `rename=` later."""
     _inferred: list[tuple[str, int]] = field(default_factory=list)
     """Pairs of layers with their repeats folded, and how many each stands for."""
     _turned: list[str] = field(default_factory=list)
@@ -69,15 +82,29 @@ class Report:
         lines = (f"  {status:<10}  {name:<{width}}  {detail}" for status, name, detail in rows)
         return "\n".join([self._summary(), *map(str.rstrip, lines)])
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return abridged(str(self))
 
     def _repr_html_(self) -> str:
         rows = self._rows()
         return html_tables.table(self._summary(), ("status", "name", "detail"), rows, len(rows))
 
 
+@public
 class RestoreError(WeightpackError, ValueError):
-    """The source does not fit the target, and nothing was assigned."""
+    """The source does not fit the target, and nothing was assigned.
+
+    Attributes:
+        report: The `Report` of the plan that failed. Its `loaded` lists what would have fitted.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> try:
+        ...     wp.torch.restore({"bias": torch.zeros(2)}, torch.nn.Linear(3, 2))
+        ... except wp.RestoreError as error:
+        ...     error.report.missing
+        ['weight']
+    """
 
     report: Report
-    """What the plan came to. Its `loaded` lists what would have fitted."""

@@ -20,6 +20,7 @@ from weightpack._core.errors import (
     some,
     warn,
 )
+from weightpack._core.public import public
 from weightpack._core.tensor import InMemory, Tensor, read_bits
 from weightpack._formats import series, step_names, writing
 from weightpack._formats.containers import directory as directory_format
@@ -36,16 +37,36 @@ from weightpack._storage import Location, PathLike, StorageOptions, locate
 log = logging.getLogger("weightpack")
 
 
+@public
 class CheckpointManager:
     """The checkpoints of one training run, as `step-N.npz` and so on in one folder.
 
-    keep_last, keep_every, keep_best: a step stays if it is among the last N, a multiple of N, or
-        among the best N. The newest always stays, and with none of the three so does everything.
-    metric, mode: the entry of `metrics` that ranks steps, and whether "min" or "max" is best.
-    format: "npz", "h5" or "directory".
-    pattern: the names of an older script's checkpoints, such as "iter_{step}.model.npz".
+    A step stays if any `keep_` rule keeps it. The newest always stays, and with no rule so does
+    everything. `run[step]` gives a `Checkpoint`, and `step in run` tells whether there is one. As a
+    context manager, it waits for a background save when the block ends.
 
-    As a context manager, it waits for a background save when the block ends.
+    Args:
+        directory: The run's folder, as a path or a URL.
+        keep_last: Keep this many of the newest steps.
+        keep_every: Keep the steps that are multiples of this.
+        keep_best: Keep this many of the best steps.
+        metric: The entry of `metrics` that ranks the steps.
+        mode: Whether the "min" or the "max" of the metric is best.
+        format: "npz", "h5" or "directory".
+        pattern: The names of an older script's checkpoints, such as "iter_{step}.model.npz".
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Raises:
+        UsageError: A setting is not valid, or `directory` is a file.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> run = wp.CheckpointManager("run", keep_last=2)
+        >>> for step in (1, 2, 3):
+        ...     run.save(step, {"w": np.ones(2)})
+        >>> run.steps()
+        [2, 3]
     """
 
     def __init__(
@@ -71,6 +92,18 @@ class CheckpointManager:
         self._steps = steps.Steps(self._folder, pattern)
         self._background = Background()
 
+    def __repr__(self) -> str:
+        """This reads nothing, since the folder may be far away."""
+        settings = [f"format={self._format!r}"]
+        settings += [
+            f"keep_{rule}={n}"
+            for rule in ("last", "every", "best")
+            if (n := getattr(self._retention, rule))
+        ]
+        if self._retention.best:
+            settings.append(f"metric={self._retention.metric!r}, mode={self._retention.mode!r}")
+        return f"CheckpointManager({str(self._folder)!r}, {', '.join(settings)})"
+
     def __enter__(self) -> CheckpointManager:
         return self
 
@@ -87,10 +120,29 @@ class CheckpointManager:
         background: bool = False,
         overwrite: bool = False,
     ) -> None:
-        """Commit tensors, metrics and config together, then apply the retention.
+        """Commit tensors, metrics and config together, then delete the steps that no rule keeps.
 
-        With `background`, return as soon as the tensors are copied. A failure is then raised by
-        the next `save`, by `wait`, or at exit.
+        Args:
+            step: The training step, 0 or more.
+            tensors: An `Archive` such as `capture` gives, or a mapping of arrays.
+            metrics: Numbers by name, such as the loss.
+            config: The run's settings, as a mapping, a dataclass or a namespace.
+            background: Return as soon as the tensors are copied. A failure is then raised by the
+                next `save`, by `wait`, or at exit.
+            overwrite: Replace this step if it was saved before.
+
+        Raises:
+            ExistsError: The step exists, and may not be replaced.
+            UsageError: An argument is not of the kind described.
+            StorageError: The disk or the network failed.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> run.save(1, {"w": np.ones(2)}, metrics={"loss": 0.5})
+            >>> run[1].metrics
+            {'loss': 0.5}
         """
         self.wait()
         if not 0 <= (step := as_step(step)) < 10**18:
@@ -110,26 +162,83 @@ class CheckpointManager:
             commit(contents)
 
     def wait(self) -> None:
-        """Wait for a background save, and raise its error if it failed."""
+        """Wait for a background save to end.
+
+        Raises:
+            WeightpackError: The save failed, with this error.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> run.save(1, {"w": np.ones(2)}, background=True)
+            >>> run.wait()
+        """
         self._background.wait()
 
     def steps(self) -> list[int]:
-        """The steps whose checkpoints open, in order."""
+        """List the steps whose checkpoints open. Their tensors are not read.
+
+        Returns:
+            The steps, in ascending order.
+
+        Raises:
+            StorageError: The disk or the network failed.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> run.save(1, {"w": np.ones(2)})
+            >>> run.steps()
+            [1]
+        """
         self._background.join()
         return sorted(checkpoint.step for checkpoint in self._steps.look(self._steps.readable))
 
     def latest(self) -> Checkpoint | None:
-        """The newest checkpoint that passes its checksums; None on a new run."""
+        """Find the newest checkpoint that passes its checksums, and warn of any passed over.
+
+        Returns:
+            A `Checkpoint`, or None on a new run.
+
+        Raises:
+            DamagedError: The run has checkpoints, but none is whole.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> run.save(1, {"w": np.ones(2)})
+            >>> run.latest().step
+            1
+        """
         self._background.join()
         return self._steps.look(self._latest)
 
     def best(self) -> Checkpoint | None:
-        """The whole checkpoint with the best metric; None if no step has a number for it."""
+        """Find the whole checkpoint with the best metric.
+
+        Returns:
+            A `Checkpoint`, or None if no step has a number for the metric.
+
+        Raises:
+            DamagedError: The run has checkpoints, but none is whole.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> for step, loss in enumerate([0.9, 0.2, 0.4]):
+            ...     run.save(step, {"w": np.ones(2)}, metrics={"loss": loss})
+            >>> run.best().step
+            1
+        """
         self._background.join()
         return self._steps.look(self._best)
 
     def __getitem__(self, step: int) -> Checkpoint:
-        """The checkpoint of one step."""
+        """The `Checkpoint` of one step. It raises `NotFoundError` if there is none."""
         self._background.join()
         step = as_step(step)
         for entry in self._steps.look(lambda run: list(run.newest_first())):
@@ -143,9 +252,27 @@ class CheckpointManager:
     __iter__ = None  # indexing by step is not indexing a sequence
 
     def prune(self, *, foreign: bool = False, dry_run: bool = False) -> list[int]:
-        """Apply the retention now, with `foreign` to other tools' checkpoints too.
+        """Delete the steps that no `keep_` rule keeps, now.
 
-        Returns the steps that were deleted, or with `dry_run` would be.
+        Args:
+            foreign: Delete other tools' checkpoints in the folder too.
+            dry_run: Delete nothing, and only tell what would go.
+
+        Returns:
+            The steps that were deleted, or with `dry_run` would be.
+
+        Raises:
+            DamagedError: The run has checkpoints, but none is whole.
+            StorageError: The disk or the network failed.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> for step in (1, 2, 3):
+            ...     run.save(step, {"w": np.ones(2)})
+            >>> wp.CheckpointManager("run", keep_last=1).prune()
+            [1, 2]
         """
         self.wait()
         self._steps.distrust_all()
@@ -155,7 +282,22 @@ class CheckpointManager:
             return self._delete(self._unwanted(newest.step, foreign), dry_run)
 
     def clear(self) -> list[int]:
-        """Delete this manager's own checkpoints, and nothing else. Returns their steps."""
+        """Delete this manager's own checkpoints, and nothing else.
+
+        Returns:
+            The steps that were deleted.
+
+        Raises:
+            StorageError: The disk or the network failed.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> run.save(1, {"w": np.ones(2)})
+            >>> run.clear()
+            [1]
+        """
         self.wait()
         with self._folder.lock():
             self._sweep()

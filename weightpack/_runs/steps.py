@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from weightpack._compare.verification import verify
 from weightpack._core.errors import DamagedError, StorageError, UsageError
+from weightpack._core.public import public
 from weightpack._formats import resolving, series
 from weightpack._formats.containers import directory
 from weightpack._formats.series import UNREADABLE, Claim, Header, Run
@@ -23,9 +24,24 @@ ENDINGS = {"npz": ".npz", "h5": ".h5", "directory": ""}
 _FORBIDDEN = (errno.EACCES, errno.EPERM)
 
 
+@public
 @dataclass(repr=False)
 class Checkpoint:
-    """One step of a run. Pass its `path` to `load`, `open` or a `restore`."""
+    """One step of a run, as a `CheckpointManager` gives it.
+
+    Attributes:
+        step: The training step.
+        path: Its path or URL, to pass to `load`, `open` or a `restore`.
+        metrics: The metrics that were saved with it.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> run = wp.CheckpointManager("run")
+        >>> run.save(1, {"w": np.ones(2)})
+        >>> wp.load(run.latest().path)
+        {'w': array([1., 1.])}
+    """
 
     step: int
     path: Path | str
@@ -33,11 +49,23 @@ class Checkpoint:
     _config: dict[str, Any] | None = field(compare=False)
     """None if another tool saved it."""
     _entry: Entry = field(compare=False)
-    _format: str = field(compare=False)
+    _is_tf_checkpoint: bool = field(compare=False)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """As saved. For another tool's checkpoint, the option files beside it, by their stems."""
+        """The config as saved. For another tool's checkpoint, the option files beside it, by stem.
+
+        Raises:
+            UnsupportedError: An option file is not YAML of plain data.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> run = wp.CheckpointManager("run")
+            >>> run.save(1, {"w": np.ones(2)}, config={"rate": 0.1})
+            >>> run[1].config
+            {'rate': 0.1}
+        """
         if self._config is not None:
             return self._config
         from weightpack._runs import options  # YAML is slow to import
@@ -97,7 +125,9 @@ class Steps:
         metrics, config = (value if isinstance(value, dict) else {} for value in (metrics, config))
         own_config = config if header.claim == Claim.OURS else None
         address = entry.location.address
-        return Checkpoint(entry.step or 0, address, metrics, own_config, entry, header.format)
+        return Checkpoint(
+            entry.step or 0, address, metrics, own_config, entry, header.is_tf_checkpoint
+        )
 
     def verified(self, entry: Entry) -> Checkpoint:
         version = entry.version()
@@ -105,7 +135,7 @@ class Steps:
         with resolving.opened(entry) as contents:
             header = series.header_of(entry, contents)
             # The audit of a directory only asks that each file is there, with its size.
-            audits = contents.audits if contents.format == "directory" else []
+            audits = contents.audits if contents.has_file_per_tensor else []
             problems = verify(replace(contents, audits=audits)).problems
         if problems:
             raise DamagedError(problems[0])

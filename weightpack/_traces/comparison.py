@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from weightpack._archive import Source
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, printable
-from weightpack._opening import Source, opened
+from weightpack._core.public import abridged, public
+from weightpack._opening import opened
 from weightpack._storage import StorageOptions
 from weightpack._traces.alignment import Alignment, Pair, Side
 from weightpack._traces.causes import Diagnosis
@@ -24,16 +26,33 @@ class Row(NamedTuple):
     differs: bool
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class TraceDiff:
-    """What `weightpack.diff_traces` found. It prints as a table of errors, and the likely cause."""
+    """What `weightpack.diff_traces` found. It prints as a table of errors, and the likely cause.
+
+    Attributes:
+        equal: Whether the traces agree.
+        first: The layer of `b` at which they part. None if they don't, or if no layer is to blame.
+        cause: The likely cause in words, or None if they agree.
+        layers: A row for each call of a layer, with `a`, `b`, `input_error`, `output_error` and
+            `differs`. They are in the order of `b`, and those that only `a` has come last.
+        output_error: The error between the two models' outputs.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+        >>> trace = wp.torch.trace(model, torch.ones(1, 3))
+        >>> result = wp.diff_traces(trace, trace)
+        >>> result.equal, result.first
+        (True, None)
+    """
 
     equal: bool
     first: str | None
-    """The layer of `b` at which the two part. None if they don't, or if no layer is to blame."""
     cause: str | None
     layers: list[Row]
-    """One for each call of a layer, in the order of `b`. Those that only `a` has come last."""
     output_error: float
 
     def __str__(self) -> str:
@@ -58,9 +77,11 @@ class TraceDiff:
         lines += map(printable, (self.cause or "The traces agree.").split("\n"))
         return "\n".join(map(str.rstrip, lines))
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return abridged(str(self))
 
 
+@public
 def diff_traces(
     a: Source,
     b: Source,
@@ -72,9 +93,33 @@ def diff_traces(
 ) -> TraceDiff:
     """Line up the traces of two models on one example, and find the first layer where they part.
 
-    report: that of the restore between the two, in either direction, or its `mapping`.
-    rtol: the error that a layer may add to the rounding errors that reach it. An error is the
-        root mean square of the difference, less `atol`, as a share of that of the values.
+    An error is the root mean square of the difference, less `atol`, as a share of that of the
+    values.
+
+    Args:
+        a: The original's trace, from a `trace` function or from a file that it was saved to.
+        b: The port's trace.
+        report: The `Report` of the restore between the two, in either direction, or its `mapping`.
+        rtol: The error that a layer may add to the rounding errors that reach it.
+        atol: The absolute difference that counts as none.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A `TraceDiff`.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UsageError: A source is no trace, `report` is no report, or a tolerance is negative.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+        >>> trace = wp.torch.trace(model, torch.ones(1, 3))
+        >>> _ = torch.nn.init.constant_(model[0].bias, 5.0)
+        >>> wp.diff_traces(trace, wp.torch.trace(model, torch.ones(1, 3))).first
+        '0'
     """
     mapping = {} if report is None else getattr(report, "mapping", report)
     if not isinstance(mapping, Mapping) or not all(

@@ -1,12 +1,13 @@
 """Capture trees of parameters and their optax state, and fill them from any framework's weights."""
 
+from __future__ import annotations
+
 from typing import Any
 
-from weightpack._archive import Archive
+from weightpack._archive import Archive, Source
 from weightpack._core.contents import Layout
 from weightpack._core.errors import import_extra, warn
 from weightpack._edits.renaming import Rename
-from weightpack._opening import Source
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
@@ -20,7 +21,28 @@ __all__ = ["capture", "restore"]
 
 
 def capture(params: Any, opt_state: Any = None, *, extra: Extra | None = None) -> Archive:
-    """A snapshot of a pytree or an nnx module, and of its optax state, for `weightpack.save`."""
+    """Take a snapshot of a tree of JAX parameters, and of its optimizer's state.
+
+    Args:
+        params: A pytree of arrays, or a Flax nnx module.
+        opt_state: Its optax state.
+        extra: Further objects to keep, by name, such as a scheduler, a random generator or a dict.
+
+    Returns:
+        An `Archive`, to pass to `weightpack.save`, `CheckpointManager.save` or a `restore`.
+
+    Raises:
+        UsageError: An argument is not of a kind whose state can be captured.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> import jax.numpy as jnp
+        >>> params = {"w": jnp.ones(2)}
+        >>> wp.save("model.npz", wp.jax.capture(params))
+        >>> sorted(wp.load("model.npz"))
+        ['w']
+    """
     return Archive(extras.captured(describe(params, opt_state).snapshot(), extra))
 
 
@@ -41,20 +63,48 @@ def restore(
     match: Matching = "auto",
     storage_options: StorageOptions = None,
 ) -> tuple[Any, Any, Report]:
-    """New parameters and a new optimizer state with the source's values, and a report.
+    """Load any framework's weights into a tree of JAX parameters, and into its optimizer.
 
-    They have the structure, dtypes and sharding of those given, which are not changed.
+    Nothing is assigned unless the whole plan holds and the data has passed its checksums.
 
-    rename: a mapping from old to new leading components, or a function of a weight's name.
-    strict: if false, load what fits and report the rest.
-    reshape: allow another shape with the same number of elements.
-    resize: globs of the leaves that may be larger or smaller than the source's.
-    reset_optimizer: set slots and counts as at the start of training, whatever the source holds.
-    hyperparameters: assign the saved rates to a state from `optax.inject_hyperparams`.
-    extra: by name, further objects to fill in, such as random generators.
-    layout: "tf", "torch" or "flax", for a source that does not record whose order of axes it has.
-    transforms: by a leaf's path, a function from the stored array to the leaf's value.
-        It replaces the layer's own conversion, and is applied to the slots too.
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        params: A pytree of arrays, or a Flax nnx module.
+        opt_state: Its optax state.
+        rename: Old to new leading components of names, as a mapping, or a function of a name.
+        strict: If false, load what fits and report the rest.
+        reshape: Allow another shape with the same number of elements.
+        resize: Globs of weights or layers that may have grown or shrunk. The shared part is loaded.
+        reset_optimizer: Set slots and step as at the start of training, whatever was saved.
+        hyperparameters: Assign the saved learning rates to a state from `optax.inject_hyperparams`.
+        extra: The objects that `capture` got as `extra`, by name, to fill in place.
+        layout: "tf", "torch" or "flax": whose order of axes the source has, if it does not say.
+        transforms: By a weight's name or a glob, a function from the stored array to its value, in
+            place of the usual conversion. A second parameter gets the source's tensors.
+        match: "auto" pairs by structure where both sides have one, and "name" only by name. "infer"
+            also pairs the remaining layers by their kinds, shapes and order.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        New parameters, a new optimizer state and a `Report`. The first two have the structure,
+        dtypes and sharding of those given, which are not changed.
+
+    Raises:
+        RestoreError: The source does not fit. The error's `report` says where.
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UsageError: An argument is not of the kind described.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> import jax.numpy as jnp
+        >>> params = {"w": jnp.ones(2)}
+        >>> wp.save("model.npz", wp.jax.capture(params))
+        >>> params, _, report = wp.jax.restore("model.npz", params)
+        >>> sorted(report.loaded)
+        ['w']
     """
     options = Options.among(locals())
     live = describe(params, opt_state)

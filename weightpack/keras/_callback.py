@@ -14,6 +14,8 @@ import numpy as np
 from weightpack._archive import Archive
 from weightpack._core import trees
 from weightpack._core.contents import Note
+from weightpack._core.errors import some
+from weightpack._core.public import public
 from weightpack._opening import opened
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Options
@@ -29,13 +31,31 @@ _finished: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 """The checkpoint at which each model's last `fit` ended."""
 
 
+@public
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     """Saves each epoch of `model.fit` to a run, and continues from the run's newest whole step.
 
-    A step is the number of epochs done, and its metrics are that epoch's logs.
+    A step is the number of epochs done, and its metrics are that epoch's logs. Keras calls the
+    methods.
 
-    run: a `CheckpointManager`, or the folder of a run that keeps every step.
-    extra: further objects to save and restore, by name, such as a `ReduceLROnPlateau`.
+    Args:
+        run: A `CheckpointManager`, or the folder of a run that keeps every step.
+        extra: Further objects to save and restore, by name, such as a `ReduceLROnPlateau`.
+
+    Raises:
+        UsageError: `run` is a file, or `extra` is not a mapping of names.
+        RestoreError: In `fit`, if the run's checkpoint does not fit the model.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> import keras
+        >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="fc")])
+        >>> model.compile("sgd", "mse")
+        >>> x, y = np.ones((4, 3)), np.ones((4, 2))
+        >>> _ = model.fit(x, y, epochs=2, callbacks=[wp.keras.Callback("run")], verbose=0)
+        >>> wp.CheckpointManager("run").steps()
+        [1, 2]
     """
 
     def __init__(self, run: CheckpointManager | PathLike, *, extra: Extra | None = None) -> None:
@@ -53,21 +73,52 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             for hook, action in (("on_train_begin", self._resume), ("on_epoch_end", self._save)):
                 setattr(peer, hook, partial(self._follow, peer, getattr(peer, hook), action))
 
+    def __repr__(self) -> str:
+        extra = f", with the extras {some(self._extra)}" if self._extra else ""
+        return f"<Callback for {self._run!r}{extra}>"
+
     def set_params(self, params: dict[str, Any]) -> None:
+        """Get ready for a new `fit`.
+
+        Args:
+            params: The settings of the `fit`, such as its number of epochs.
+        """
         super().set_params(params)
         self._heard.clear()
         self._passes = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
+        """Restore the run's newest whole step, if it has one.
+
+        Args:
+            logs: The metrics so far, by name.
+        """
         self._after_all(self, self._resume, logs)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Make sure that a later `fit` does not start at the epoch that this one resumed at.
+
+        Args:
+            epoch: The epoch's index, from 0.
+            logs: The metrics so far, by name.
+        """
         self.model._initial_epoch = None  # or it would outlive a fit that fails
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Save the epoch as a step of the run.
+
+        Args:
+            epoch: The epoch's index, from 0.
+            logs: The metrics so far, by name.
+        """
         self._after_all(self, self._save, epoch, logs)
 
     def on_train_end(self, logs: Any = None) -> None:
+        """Note where this `fit` ended, so that a next one goes on without a restore.
+
+        Args:
+            logs: The metrics so far, by name.
+        """
         self.model._initial_epoch = None
         if not self._is_past_this_fit and (latest := self._run.latest()):
             _finished[self.model] = str(latest.path)

@@ -1,5 +1,7 @@
 """Writes an embedding for TensorBoard's projector."""
 
+from __future__ import annotations
+
 import io
 from typing import Any
 
@@ -11,6 +13,7 @@ from weightpack import names
 from weightpack._core.arrays import as_tensor
 from weightpack._core.dtypes import STRING, Array
 from weightpack._core.errors import UsageError, printable
+from weightpack._core.public import public
 from weightpack._core.tensor import crc32c
 from weightpack._storage import Location, PathLike, locate
 from weightpack.tensorboard import _labels, _sprite
@@ -19,6 +22,7 @@ _CONFIG = "projector_config.pbtxt"
 _BLOCK = 1 << 16
 
 
+@public
 def projector(
     embedding: Any,
     logdir: PathLike,
@@ -27,10 +31,23 @@ def projector(
     labels: Any = None,
     images: Any = None,
 ) -> None:
-    """Add a 2-D array, with a row for each point, to a log directory. It replaces its namesake.
+    """Add an embedding to a log directory, for TensorBoard's projector.
 
-    labels: a list, a dict of columns, or the path of a text, TSV or CSV file.
-    images: grey or colour pictures as arrays, or the path of a file with one array of them.
+    Args:
+        embedding: A 2-D array, with a row for each point.
+        logdir: TensorBoard's log directory, as a path or a URL.
+        name: What TensorBoard calls it. An earlier embedding of this name is replaced.
+        labels: A list, a dict of columns, or the path of a text, TSV or CSV file.
+        images: Grey or colour pictures as arrays, or the path of a file with one array of them.
+
+    Raises:
+        UsageError: The embedding is not 2-D and finite, or the labels or images don't fit it.
+        StorageError: The disk or the network failed.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> wp.tensorboard.projector(np.eye(3), "logs", labels=["cat", "dog", "owl"])
     """
     points, name = _points(embedding, name), printable(name)
     metadata = None if labels is None else _labels.tsv(labels, len(points)).encode()

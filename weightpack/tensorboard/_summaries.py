@@ -1,21 +1,24 @@
 """Writes each weight's mean and histogram, for each step of a run."""
 
+from __future__ import annotations
+
 import re
-import struct
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
+from weightpack._archive import Source
 from weightpack._compare.statistics import Statistics, measure, real_values
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING
 from weightpack._core.errors import DamagedError, NotFoundError, printable, some, warn
-from weightpack._core.tensor import Tensor, crc32c
-from weightpack._formats.foreign.tensorflow.table import mask
-from weightpack._opening import Source, opened
+from weightpack._core.public import public
+from weightpack._core.tensor import Tensor
+from weightpack._opening import opened
 from weightpack._runs.steps import steps_of
 from weightpack._storage import PathLike, StorageOptions, locate
 
@@ -25,6 +28,7 @@ _OURS = re.compile(re.escape(_FILE) + r"(\.\d{9})?")
 _BINS = 30
 
 
+@public
 def summaries(
     source: Source,
     logdir: PathLike,
@@ -32,9 +36,32 @@ def summaries(
     pattern: str | None = None,
     storage_options: StorageOptions = None,
 ) -> list[int]:
-    """Summarise a run's folder, or one checkpoint, and return the steps that were written.
+    """Write each weight's mean and histogram for TensorBoard, at each step of a run.
 
-    It replaces what an earlier call wrote to `logdir`. `pattern` is as for `CheckpointManager`.
+    This replaces what an earlier call wrote to `logdir`. A damaged step is left out, with a
+    warning.
+
+    Args:
+        source: A run's folder, or one checkpoint of any kind that `weightpack.open` takes.
+        logdir: TensorBoard's log directory, as a path or a URL.
+        pattern: The names of an older script's checkpoints, such as "iter_{step}.model.npz".
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        The steps that were written.
+
+    Raises:
+        NotFoundError: The source is not there.
+        DamagedError: No step is whole.
+        StorageError: The disk or the network failed.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> run = wp.CheckpointManager("run")
+        >>> run.save(1, {"w": np.ones(2)})
+        >>> wp.tensorboard.summaries("run", "logs")
+        [1]
     """
     written, problems, reported = [], [], set[str]()
     sources: dict[int | None, Source] = {
@@ -45,7 +72,10 @@ def summaries(
     # A running TensorBoard reads on from where it was in a file, so each call needs a new one.
     number = int(earlier[-1].removeprefix(_FILE)[1:] or 0) + 1 if earlier else 0
     with (folder / (f"{_FILE}.{number:09}" if number else _FILE)).commit_file(replace=True) as sink:
-        sink.write(_record(Event(wall_time=time.time(), file_version="brain.Event:2")))
+        records = RecordWriter(sink)
+        records.write(
+            Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+        )
         for step, one in (sources or {None: source}).items():
             try:
                 with opened(one, storage_options) as contents:
@@ -53,7 +83,7 @@ def summaries(
             except (DamagedError, NotFoundError) as error:
                 problems.append(error)
                 continue
-            sink.write(_record(event))
+            records.write(event.SerializeToString())
             written.append(event.step)
         if not written:
             raise problems[-1]
@@ -107,10 +137,3 @@ def _histogram(tensor: Tensor, statistics: Statistics) -> dict[str, Any]:
         "bucket_limit": limits.tolist(),
         "bucket": counts.tolist(),
     }
-
-
-def _record(event: Any) -> bytes:
-    """A TFRecord: the length and the data, each followed by its checksum."""
-    data = event.SerializeToString()
-    parts = (struct.pack("<Q", len(data)), data)
-    return b"".join(part + struct.pack("<I", mask(crc32c(part))) for part in parts)

@@ -1,12 +1,13 @@
 """Capture the state of a live TensorFlow or Keras model, and restore it."""
 
+from __future__ import annotations
+
 from typing import Any
 
-from weightpack._archive import Archive
+from weightpack._archive import Archive, Source
 from weightpack._core.contents import Layout
 from weightpack._core.errors import import_extra, some, warn
 from weightpack._edits.renaming import Rename
-from weightpack._opening import Source
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
@@ -23,10 +24,29 @@ __all__ = ["capture", "restore", "trace"]
 def capture(
     target: Any, optimizer: Any = None, *, session: Any = None, extra: Extra | None = None
 ) -> Archive:
-    """A snapshot of a target's variables and of its optimizer's, for `weightpack.save`.
+    """Take a snapshot of a TensorFlow model, and of its optimizer's state.
 
-    The target is a `tf.compat.v1.Session`, a Keras model, a `tf.Module`, a `tf.train.Checkpoint`,
-    or a list or dict of variables. Graph-mode variables need `session`, or a default one.
+    Args:
+        target: A Keras model, a `tf.Module`, a `tf.train.Checkpoint`, a list or dict of variables,
+            or a `tf.compat.v1.Session`.
+        optimizer: Its optimizer, or a list or dict of them.
+        session: The session of graph-mode variables, if it is not the default one.
+        extra: Further objects to keep, by name, such as a scheduler, a random generator or a dict.
+
+    Returns:
+        An `Archive`, to pass to `weightpack.save`, `CheckpointManager.save` or a `restore`.
+
+    Raises:
+        UsageError: An argument is not of a kind whose state can be captured.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import tensorflow as tf
+        >>> model = tf.Module()
+        >>> model.w = tf.Variable([1.0, 2.0], name="w")
+        >>> wp.save("model.npz", wp.tf.capture(model))
+        >>> sorted(wp.load("model.npz"))
+        ['w']
     """
     return Archive(extras.captured(_describe(target, optimizer, session).snapshot(), extra))
 
@@ -50,26 +70,79 @@ def restore(
     example: Any = None,
     storage_options: StorageOptions = None,
 ) -> Report:
-    """Load a source into a target of a kind that `capture` takes, and into its optimizer.
+    """Load any framework's weights into a TensorFlow model, and into its optimizer.
 
     Nothing is assigned unless the whole plan holds and the data has passed its checksums.
 
-    rename: a mapping from old to new leading components, or a function of a weight's name.
-    strict: if false, load what fits and report the rest.
-    reshape: allow another shape with the same number of elements.
-    reset_optimizer: set slots and step as at the start of training, whatever the source holds.
-    match: "auto" goes by structure where both sides have one, and "name" never does.
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        target: A Keras model, a `tf.Module`, a `tf.train.Checkpoint`, a list or dict of variables,
+            or a `tf.compat.v1.Session`.
+        optimizer: Its optimizer, or a list or dict of them.
+        session: The session of graph-mode variables, if it is not the default one.
+        rename: Old to new leading components of names, as a mapping, or a function of a name.
+        strict: If false, load what fits and report the rest.
+        reshape: Allow another shape with the same number of elements.
+        resize: Globs of weights or layers that may have grown or shrunk. The shared part is loaded.
+        reset_optimizer: Set slots and step as at the start of training, whatever was saved.
+        hyperparameters: Assign the saved learning rate and the like.
+        extra: The objects that `capture` got as `extra`, by name, to fill in place.
+        layout: "tf", "torch" or "flax": whose order of axes the source has, if it does not say.
+        transforms: By a weight's name or a glob, a function from the stored array to its value, in
+            place of the usual conversion. A second parameter gets the source's tensors.
+        match: "auto" pairs by structure where both sides have one, and "name" only by name. "infer"
+            also pairs the remaining layers by their kinds, shapes and order.
+        example: For "infer", an input to run the model on, which shows the order of its layers.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A `Report` of what was loaded, missing, mismatched, unused and reset.
+
+    Raises:
+        RestoreError: The source does not fit. The error's `report` says where.
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UsageError: An argument is not of the kind described.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import tensorflow as tf
+        >>> model = tf.Module()
+        >>> model.w = tf.Variable([1.0, 2.0], name="w")
+        >>> wp.save("model.npz", wp.tf.capture(model))
+        >>> report = wp.tf.restore("model.npz", model)
+        >>> sorted(report.loaded)
+        ['w']
     """
     options = Options.among(locals())
     return pipeline.restore(source, _describe(target, optimizer, session), options)
 
 
 def trace(model: Any, example: Any) -> Archive:
-    """What each layer with weights takes and gives on an example, for `weightpack.diff_traces`.
+    """Record what each layer with weights takes and gives on an example.
 
     The model runs once, in inference mode, and is left as it was.
 
-    example: an array, a list or dict of inputs, a tuple of arguments, or a dict of keywords.
+    Args:
+        model: A built Keras model.
+        example: An input with its batch axis: an array, a list or dict of inputs, a tuple of
+            arguments, or a dict of keywords.
+
+    Returns:
+        An `Archive`, to pass to `weightpack.diff_traces` or to save.
+
+    Raises:
+        UsageError: The model can't be run on the example.
+
+    Example:
+        >>> import numpy as np
+        >>> import weightpack as wp
+        >>> import tensorflow as tf
+        >>> model = tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(2)])
+        >>> trace = wp.tf.trace(model, np.ones((1, 3), "float32"))
+        >>> wp.diff_traces(trace, trace).equal
+        True
     """
     return Archive(traced(model, example))
 

@@ -1,12 +1,13 @@
 """Capture the state of a PyTorch module, and restore it, from any framework's weights."""
 
+from __future__ import annotations
+
 from typing import Any
 
-from weightpack._archive import Archive
+from weightpack._archive import Archive, Source
 from weightpack._core.contents import Layout
 from weightpack._core.errors import import_extra
 from weightpack._edits.renaming import Rename
-from weightpack._opening import Source
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
@@ -21,7 +22,27 @@ __all__ = ["capture", "restore", "trace"]
 
 
 def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -> Archive:
-    """A snapshot of a module's `state_dict` and of its optimizer's state, for `weightpack.save`."""
+    """Take a snapshot of a PyTorch module, and of its optimizer's state.
+
+    Args:
+        module: A `torch.nn.Module`.
+        optimizer: Its optimizer, or a list or dict of them.
+        extra: Further objects to keep, by name, such as a scheduler, a random generator or a dict.
+
+    Returns:
+        An `Archive`, to pass to `weightpack.save`, `CheckpointManager.save` or a `restore`.
+
+    Raises:
+        UsageError: An argument is not of a kind whose state can be captured.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> model = torch.nn.Linear(3, 2)
+        >>> wp.save("model.npz", wp.torch.capture(model))
+        >>> sorted(wp.load("model.npz"))
+        ['bias', 'weight']
+    """
     return Archive(extras.captured(describe(module, optimizer).snapshot(), extra))
 
 
@@ -43,27 +64,74 @@ def restore(
     example: Any = None,
     storage_options: StorageOptions = None,
 ) -> Report:
-    """Load a source into a module, and into its optimizer.
+    """Load any framework's weights into a PyTorch module, and into its optimizer.
 
     Nothing is assigned unless the whole plan holds and the data has passed its checksums.
 
-    rename: a mapping from old to new leading components, or a function of a weight's name.
-    strict: if false, load what fits and report the rest.
-    reshape: allow another shape with the same number of elements.
-    reset_optimizer: set slots and step as at the start of training, whatever the source holds.
-    layout: "tf" or "torch", for a source that does not record whose order of axes it has.
-    transforms: by parameter name, a function from the stored array to the parameter's value.
-        It replaces the layer's own conversion, and is applied to the slots too.
+    Args:
+        source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
+            them is merged.
+        module: A `torch.nn.Module`.
+        optimizer: Its optimizer, or a list or dict of them.
+        rename: Old to new leading components of names, as a mapping, or a function of a name.
+        strict: If false, load what fits and report the rest.
+        reshape: Allow another shape with the same number of elements.
+        resize: Globs of weights or layers that may have grown or shrunk. The shared part is loaded.
+        reset_optimizer: Set slots and step as at the start of training, whatever was saved.
+        hyperparameters: Assign the saved learning rate and the like.
+        extra: The objects that `capture` got as `extra`, by name, to fill in place.
+        layout: "tf", "torch" or "flax": whose order of axes the source has, if it does not say.
+        transforms: By a weight's name or a glob, a function from the stored array to its value, in
+            place of the usual conversion. A second parameter gets the source's tensors.
+        match: "auto" pairs by structure where both sides have one, and "name" only by name. "infer"
+            also pairs the remaining layers by their kinds, shapes and order.
+        example: For "infer", an input to run the model on, which shows the order of its layers.
+        storage_options: Settings for a URL's fsspec file system, such as credentials.
+
+    Returns:
+        A `Report` of what was loaded, missing, mismatched, unused and reset.
+
+    Raises:
+        RestoreError: The source does not fit. The error's `report` says where.
+        NotFoundError: The source is not there.
+        DamagedError: The source is cut short or corrupt.
+        UsageError: An argument is not of the kind described.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> model = torch.nn.Linear(3, 2)
+        >>> wp.save("model.npz", wp.torch.capture(model))
+        >>> report = wp.torch.restore("model.npz", model)
+        >>> sorted(report.loaded)
+        ['bias', 'weight']
     """
     options = Options.among(locals())
     return pipeline.restore(source, describe(module, optimizer), options)
 
 
 def trace(module: Any, example: Any) -> Archive:
-    """What each layer with weights takes and gives on an example, for `weightpack.diff_traces`.
+    """Record what each layer with weights takes and gives on an example.
 
-    The module runs once, in inference mode, and is left as it was.
+    The model runs once, in inference mode, and is left as it was.
 
-    example: a tensor or an array, a tuple of arguments, or a dict of keywords.
+    Args:
+        module: A `torch.nn.Module`.
+        example: An input with its batch axis: a tensor or an array, a tuple of arguments, or a dict
+            of keywords.
+
+    Returns:
+        An `Archive`, to pass to `weightpack.diff_traces` or to save.
+
+    Raises:
+        UsageError: The model can't be run on the example.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+        >>> trace = wp.torch.trace(model, torch.ones(1, 3))
+        >>> wp.diff_traces(trace, trace).equal
+        True
     """
     return Archive(traced(module, example))
