@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from importlib.metadata import version
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +11,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 for threads in ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"):
     os.environ.setdefault(threads, "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false")
+# Keras 2 and tf_keras register their classes under the same names. With both imported, a loaded
+# model is a mix of the two, and `load_model` can loop for ever.
+if version("keras").startswith("2."):
+    sys.modules["tf_keras"] = None
 pytest.register_assert_rewrite("helpers")
 
 settings.register_profile(

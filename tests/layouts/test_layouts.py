@@ -243,18 +243,22 @@ def test_a_setting_that_differs_gets_a_warning(tmp_path, keras, form):
         return k.LSTM(2, recurrent_activation="hard_sigmoid", name="lstm")(inner(x))
 
     source = saved(model_of(keras, apply), tmp_path, form)
-    names = {"it": "inner/it"} if form == "h5" and keras.__name__ == "tf_keras" else None
+    names = {"it": "inner/it"} if form == "h5" and keras.__version__ < "3" else None
     with warns("epsilon was 0.001 and is now 1e-05"):
         wp.torch.restore(source, nn.ModuleDict({"inner": named(nn.LayerNorm(4))}), rename=names)
     with warns("recurrent_activation was .*hard_sigmoid.* is now sigmoid"):
         wp.torch.restore(source, nn.ModuleDict({"lstm": nn.LSTM(4, 2)}))
 
 
+def rnn_module(name):
+    return pytest.importorskip(f"{keras_of(2).__name__}.src.layers.rnn.{name}")
+
+
 def tf1_run(folder, make_cell, both=False):
     """A checkpoint of TensorFlow 1's own cells, and their output."""
     import tensorflow as tf
-    from tf_keras.src.layers.rnn import legacy_cells
 
+    legacy_cells = rnn_module("legacy_cells")
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session, v1.variable_scope("it"):
         if both:
@@ -314,9 +318,7 @@ def test_a_tf1_lstm_with_more_parts_is_refused(tmp_path, option, why):
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_into_a_tf1_lstm_cell():
-    from tf_keras.src.layers.rnn import legacy_cells
-
-    keras = keras_of(2)
+    keras, legacy_cells = keras_of(2), rnn_module("legacy_cells")
     cells = keras.layers.LSTMCell(3), legacy_cells.LSTMCell(3)
     source, target = (model_of(keras, lambda k, x, c=c: k.RNN(c, name="it")(x)) for c in cells)
     wp.tf.restore(wp.tf.capture(source), target, match="name")
@@ -347,7 +349,7 @@ def test_a_cudnn_compatible_gru():
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_cudnn_files_load_as_keras_2_loads_them(tmp_path, kind):
-    from tf_keras.src.layers.rnn import cudnn_gru, cudnn_lstm
+    cudnn_gru, cudnn_lstm = rnn_module("cudnn_gru"), rnn_module("cudnn_lstm")
 
     def plain(k, x):
         return getattr(k, kind)(3, return_sequences=True, name="it")(x)

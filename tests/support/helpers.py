@@ -1,8 +1,10 @@
-import importlib
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import ml_dtypes
@@ -123,10 +125,8 @@ def masked(data):
 
 def keras_of(generation):
     for name in ("keras", "tf_keras"):
-        if importlib.util.find_spec(name):
-            module = importlib.import_module(name)
-            if module.__version__.startswith(str(generation)):
-                return module
+        if find_spec(name) and version(name).startswith(f"{generation}."):
+            return import_module(name)
     return pytest.skip(f"Keras {generation} is not installed")
 
 
