@@ -48,7 +48,7 @@ class Opener:
         return parts[0] if len(parts) == 1 else merge(parts, detection.add_roles)
 
     def each(self, source: Source) -> list[Contents]:
-        """Files of one checkpoint, as a shell's `model.*` gives them, count as one source."""
+        """Reads each source. Several files of one checkpoint, as from `model.*`, count as one."""
         sources = source if isinstance(source, list | tuple) else [source]
         if not sources:
             raise UsageError("The list of sources is empty.")

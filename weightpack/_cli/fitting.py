@@ -110,7 +110,7 @@ def table(
 
 
 def shortened(names: Sequence[str], width: int) -> list[str]:
-    """Long names, with `...` for components that tell them from no other. Some stay too long."""
+    """The names, with `...` for components that don't tell them apart. Some may stay too long."""
     if all(width_of(name) <= width for name in names):
         return list(names)
     paths = [_components(strip_suffix(name)) for name in names]
@@ -138,7 +138,7 @@ def _components(name: str) -> list[str]:
 
 
 def _elided(path: list[str], is_telling: list[bool], width: int) -> str:
-    """The last component stays too, since it says what the tensor is."""
+    """The path with `...` for components that are not telling. The last always stays."""
     parts, length, follows_a_gap = list(path), width_of("".join(path)), False
     for n, component in enumerate(path[:-1]):
         if length <= width:

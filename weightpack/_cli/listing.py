@@ -76,7 +76,7 @@ def _size(contents: Contents, names: Iterable[str]) -> str:
 
 
 def _roles(contents: Contents, own: list[str], folded: list[str]) -> str:
-    """Such as "+m +v", for weights with Adam's slots. Other roles are named where no weight is."""
+    """A tree row's roles, such as "+m +v" for weights with Adam's slots."""
     roles = sorted({contents.note(name).role for name in own}, key=ROLES.index)
     slots = sorted({note.slot or note.role for note in map(contents.note, folded)})
     if len(slots) > _MOST_SLOTS:
@@ -88,7 +88,7 @@ def _roles(contents: Contents, own: list[str], folded: list[str]) -> str:
 def _pooled(
     contents: Contents, statistics: Measured, own: list[str], folded: list[str]
 ) -> Statistics:
-    """NaN and infinity are counted in the folded tensors too, so that the tree hides none."""
+    """The statistics of several tensors together. NaN and infinity count in folded ones too."""
     nan = sum(statistics[name].nan for name in own + folded)
     inf = sum(statistics[name].inf for name in own + folded)
     parts = []
@@ -148,7 +148,7 @@ def _inline(value: Any) -> str:
 
 
 def _pairs(mapping: Mapping[str, Any]) -> Iterator[str]:
-    """Those that are tables themselves come last, since the line may be cut short."""
+    """Each `key=value`, with nested values last, since the line may be cut short."""
     for key in sorted(mapping, key=lambda key: isinstance(mapping[key], dict | list)):
         yield f"{key}={_plain(mapping[key])}"
 

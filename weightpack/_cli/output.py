@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import click
+from rich.filesize import pick_unit_and_suffix
 
 from weightpack._cli import fitting
 from weightpack._core import progress
@@ -24,7 +25,7 @@ def say(text: str) -> None:
 
 
 def tell(text: str) -> None:
-    """On stderr, since it is no result."""
+    """Prints a remark on stderr, to keep it out of the results."""
     _write(printable(text) + "\n", is_result=False)
 
 
@@ -87,12 +88,11 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5 or unit == "TB":
-            break
-        count /= 1000
-    return f"{count:.3g} {unit}"
+def size(count: int) -> str:
+    """A number of bytes to three digits, such as "1.49 GB"."""
+    rounded_up = count * 2000 // 1999  # 999.5 kB must show as 1 MB
+    unit, suffix = pick_unit_and_suffix(rounded_up, ["B", "kB", "MB", "GB", "TB"], 1000)
+    return f"{count / unit:.3g} {suffix}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,7 +12,9 @@ _HEARD = b"\0"
 
 
 def end_on_signals() -> None:
-    """A C library that hangs, as HDF5 can on a damaged file, lets no handler or thread run.
+    """Makes both signals interrupt the command, and forks a watcher that kills it if it hangs.
+
+    A C library that hangs, as HDF5 can on a damaged file, lets no handler or thread run.
 
     But each signal still reaches the wakeup pipe, so another process can watch that.
     """

@@ -15,7 +15,7 @@ class Selection(NamedTuple):
     axes: list[range]
     """For each axis of the tensor, the positions in the order asked for."""
     shape: Shape
-    """That of the result, which lacks the axes that one number picked."""
+    """The shape of the result, which lacks the axes that one number picked."""
 
 
 def parse(text: str, shape: Shape, where: str) -> Selection:

@@ -22,7 +22,7 @@ _MOST_RANGES = 3
 class Row(NamedTuple):
     label: str
     tensors: list[str]
-    """All that it stands for, in every repeat."""
+    """All the tensors that the row stands for, in every repeated block."""
     folded: list[str]
     """Their slots and averages."""
     is_leaf: bool
@@ -37,7 +37,7 @@ class _Node:
     tensors: list[str] = field(default_factory=list)
     folded: list[str] = field(default_factory=list)
     likeness: int = 0
-    """Equal where shapes, dtypes, roles and slots are, and names differ only in numbers."""
+    """Equal for nodes with the same shapes, dtypes, roles and slots, and names but for numbers."""
 
     @property
     def stem(self) -> str:
@@ -125,7 +125,7 @@ def _groups(repeats: list[_Node]) -> list[tuple[str, list[_Node]]]:
 
 
 def _label(members: list[tuple[int, _Node]]) -> str:
-    """A range, such as `h0 ... h11`, spans no sibling that is unlike its ends."""
+    """The label for a group of alike siblings. A range, such as `h0 ... h11`, has no gaps."""
     if len(members) == 1:
         return members[0][1].label
     runs: dict[int, list[str]] = {}

@@ -43,7 +43,7 @@ def show(contents: Contents, name: str, cut: str, everything: bool) -> None:
 
 
 def _resolved(contents: Contents, name: str, cut: str) -> tuple[str, str]:
-    """A name may end in brackets itself, so they are a slice only if no tensor has that name."""
+    """The tensor's full name and the slice. Brackets are a slice unless a name has them."""
     readings = [(name, cut)]
     if not cut and name.endswith("]") and (start := name.rfind("[")) > 0:
         readings.append((name[:start], name[start:]))
@@ -108,7 +108,7 @@ def _summary(statistics: Statistics, part: Tensor) -> str:
 
 
 def _histogram(part: Tensor, statistics: Statistics, width: int) -> list[str]:
-    """Of the finite values. Each line has the lower end of its bin."""
+    """The lines of a histogram of the finite values. Each has the lower end of its bin."""
     low, high = statistics.min, statistics.max
     if low is None or high is None or not (half := high / 2 - low / 2):  # halves can't overflow
         return []
@@ -130,7 +130,7 @@ def _histogram(part: Tensor, statistics: Statistics, width: int) -> list[str]:
 
 
 def _distinct(numbers: list[float]) -> list[str]:
-    """With as many digits as it takes to tell them apart."""
+    """The numbers as text, with as many digits as it takes to tell them apart."""
     for digits in range(4, 18):
         if len(set(texts := [f"{number:.{digits}g}" for number in numbers])) == len(numbers):
             break

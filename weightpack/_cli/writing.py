@@ -93,7 +93,7 @@ def convert(
 
 
 def _written(destination: str, storage: StorageOptions) -> str:
-    """Goes by the destination's own header, since a format may leave bookkeeping out."""
+    """Says what was written, from the destination's own header: a format may leave some out."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

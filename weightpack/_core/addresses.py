@@ -16,7 +16,7 @@ class Address(NamedTuple):
 
     @property
     def number(self) -> int:
-        """Of a place in a list, and -1 for any other."""
+        """The position in a list that the path ends in, or -1 if it ends in something else."""
         last = self.path[-1] if self.path else ""
         return int(last) if last.isdecimal() and len(last) < 10 else -1
 

@@ -31,9 +31,9 @@ class Note(NamedTuple):
     kind: str | None = None
     """What held it: a kind of layer, such as "dense", or an optimizer, such as "keras.SGD"."""
     layout: Layout | None = None
-    """Its own, where a merge has put it among tensors of another."""
+    """The tensor's own layout, where a merge has put it among tensors of another."""
     settings: Mapping[str, float] | None = None
-    """Those of its layer, such as a norm's epsilon, or of its group in an optimizer."""
+    """The settings of its layer, such as a norm's epsilon, or of its group in an optimizer."""
 
 
 WEIGHT = Note()
@@ -53,7 +53,7 @@ class Contents:
     layout: Layout | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, dict[str, float]] = field(default_factory=dict)
-    """By optimizer, those that are not tensors."""
+    """For each optimizer, the hyperparameters that are not tensors."""
     has_header: bool = False
     """Whether weightpack wrote it, so that its notes and step are stored and not inferred."""
     is_tf_checkpoint: bool = False

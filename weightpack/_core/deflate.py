@@ -9,7 +9,7 @@ LEVEL = 1
 
 
 def _window(framed: bool) -> int:
-    """HDF5 has zlib's frame around a stream, and ZIP has none."""
+    """The `wbits` for a stream with zlib's frame, as in HDF5, or without, as in ZIP."""
     return 15 if framed else -15
 
 

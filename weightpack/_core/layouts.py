@@ -6,7 +6,7 @@ from weightpack._core.contents import WEIGHT, Contents, Layout, Note
 
 
 def assign(contents: Contents, layouts: Mapping[str, Layout | None]) -> None:
-    """The layout that all weights share goes to the whole, and any other into a tensor's note.
+    """Sets the layout that all weights share on `contents`, and any other in a tensor's note.
 
     Infer roles first, since inference leaves a tensor with a note alone.
     """
@@ -19,10 +19,10 @@ def assign(contents: Contents, layouts: Mapping[str, Layout | None]) -> None:
 
 
 def stated_notes(part: Contents) -> dict[str, Note]:
-    """Its notes, for a larger whole whose roles are then inferred.
+    """The notes that a part brings to a merge, before the other roles are inferred.
 
-    A header has no note for a plain weight. Among TensorFlow's names one may yet prove to be a
-    slot of a weight in another part, but what a PyTorch module held is certain.
+    A header has no note for a plain weight. Among TensorFlow's names one may yet prove to be a slot
+    of a weight in another part, but what a PyTorch module held is certain.
     """
     is_certain = part.has_header and part.layout == "torch"
     return dict.fromkeys(part.tensors, WEIGHT) | part.notes if is_certain else part.notes

@@ -10,7 +10,7 @@ from weightpack._core.tensor import Bytes, Tensor
 Advance = Callable[[int], None]
 
 observer: ContextVar[Callable[[int], Advance] | None] = ContextVar("observer", default=None)
-"""Told the total in bytes, it gives a function to call as they go by."""
+"""A function that takes the total in bytes, and gives one to call with each amount read."""
 
 
 def watched(contents: Contents) -> Contents:

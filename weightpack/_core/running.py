@@ -11,7 +11,7 @@ import numpy as np
 from weightpack._core.errors import UsageError, WeightpackError
 
 Watcher = Callable[[Any, Any], Callable[[Any], None]]
-"""Hears of a layer and its arguments as it starts, and answers with what takes its outputs."""
+"""Called with a layer and its arguments as it starts. Returns a function for its outputs."""
 
 
 class Order:

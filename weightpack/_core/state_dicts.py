@@ -9,12 +9,12 @@ from weightpack._core.contents import Layout
 
 
 def is_state_dict(value: Any) -> bool:
-    """It has the path of each module in `_metadata`. A dict that is built from it does not."""
+    """Whether it came from `state_dict()`, and so has `_metadata`. A plain copy does not."""
     return isinstance(value, dict) and isinstance(getattr(value, "_metadata", None), Mapping)
 
 
 def with_packed_extras(state: Any) -> Any:
-    """A module's extra state may be any plain values, which must come back as they were."""
+    """The state_dict with each `_extra_state` packed in a tensor, so it comes back as it was."""
     keys = (
         [key for key in state if str(key).endswith("_extra_state")] if is_state_dict(state) else []
     )
@@ -26,7 +26,7 @@ def with_packed_extras(state: Any) -> Any:
 
 
 def layout_of(state: Any) -> Layout:
-    """PyTorch's, unless a program has begun to convert it in place."""
+    """A state_dict's layout: PyTorch's, unless a program has begun to convert it in place."""
     for key, value in state.items():
         module, _, attribute = str(key).rpartition(".")
         if module not in state._metadata or "/" in attribute or _is_transposed(value):

@@ -12,7 +12,7 @@ from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, allocate, bytes_
 
 
 def average(sources: list[Contents]) -> Contents:
-    """The newest source is the one with the highest step, or the last if some have none."""
+    """The mean of the weights. All else comes from the highest step, or else the last source."""
     newest = sources[-1]
     if len(sources) == 1:
         warn(f"{newest.origin} is the only source. To average a run's steps, name each of them.")
@@ -32,7 +32,7 @@ def average(sources: list[Contents]) -> Contents:
 
 
 def _check_layouts(sources: list[Contents]) -> None:
-    """Shapes don't tell: a square matrix has the same one in each layout."""
+    """Refuses sources of different layouts, which a square matrix's shape would not reveal."""
     for name in sources[0].named("weight"):
         known = {layout: source for source in sources if (layout := source.layout_of(name))}
         if len(known) > 1:
@@ -59,7 +59,7 @@ def _check_alike(source: Contents, newest: Contents) -> None:
 
 
 class _Mean(Tensor):
-    """One source is read at a time, so memory does not grow with their number."""
+    """The mean of several tensors. It reads one at a time, to keep memory flat."""
 
     __slots__ = ("sources",)
 

@@ -22,7 +22,7 @@ def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Conte
                 )
             merged.tensors.setdefault(name, tensor)
             holders.setdefault(name, part.origin)
-        # A header's word stands. But its slots may only now meet their weights, and be known.
+        # A scalar that a header calls a weight stays one. Other tensors may prove to be slots.
         scalars = (
             name for name, tensor in part.tensors.items() if part.has_header and not tensor.shape
         )

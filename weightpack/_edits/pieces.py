@@ -29,7 +29,7 @@ class Reshaped(Tensor):
 
 
 class Piece(Tensor):
-    """All of the source is read, since its checksum covers all of it."""
+    """A range of one axis of a tensor. It reads all of the source, to verify its checksum."""
 
     __slots__ = ("axis", "source", "start")
 

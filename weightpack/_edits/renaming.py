@@ -53,7 +53,7 @@ def plan(contents: Contents, rename: Rename) -> dict[str, str]:
 
 
 def with_followers(contents: Contents, wanted: dict[str, str]) -> dict[str, str]:
-    """From a name for every tensor to the changes, with slots renamed as their weights are."""
+    """The names in `wanted` that change, with each slot renamed along with its weight."""
     for name, note in contents.notes.items():
         if note.variable is not None and wanted.get(note.variable, note.variable) != note.variable:
             old, new = strip_suffix(note.variable), strip_suffix(wanted[note.variable])
@@ -98,7 +98,10 @@ def move(contents: Contents, moves: Mapping[str, str], keep_addresses: bool = Fa
 
 
 def substituted(name: str, old: str, new: str) -> str:
-    """A slot's name has its weight's in it: `W/Adam`, `scope/W/Adam`, `Adam/m/W` or `m_W`."""
+    """A slot's name, with its weight's `old` name replaced by `new`.
+
+    The forms are `W/Adam`, `scope/W/Adam`, `Adam/m/W` and `m_W`.
+    """
     for at in (0, name.rfind(f"/{old}/") + 1, len(name.removesuffix(":0")) - len(old)):
         end = at + len(old)
         starts_whole = at == 0 or (at > 0 and name[at - 1] in "/_")

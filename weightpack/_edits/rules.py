@@ -81,7 +81,7 @@ class Rule:
 
 
 def with_layout(contents: Contents, layout: Layout) -> Contents:
-    """The rules' own word for whose layout they leave the weights in."""
+    """The contents, marked as being in the layout that the rule file states."""
     notes = {name: note._replace(layout=None) for name, note in contents.notes.items()}
     return replace(contents, notes=notes, layout=layout)
 

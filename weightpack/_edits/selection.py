@@ -45,7 +45,7 @@ def with_followers(contents: Contents, names: set[str]) -> set[str]:
 
 
 def use_averages(contents: Contents) -> tuple[Contents, dict[str, str]]:
-    """Also returns the weight that each average became."""
+    """Puts each moving average in its weight's place, and gives the weight that each became."""
     averages: dict[str, str] = {}
     for name in contents.named("average"):
         weight = contents.note(name).variable or name

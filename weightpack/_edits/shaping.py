@@ -74,7 +74,7 @@ class Shaper:
         return self._with([m for row in wholes for m in self._concat(row, wholes[row], axis)])
 
     def leaders(self, names: Collection[str]) -> list[str]:
-        """Without those that follow another of them."""
+        """The names, without slots and averages whose weight is among them."""
         return [n for n in self._tensors if n in names and self._note(n).variable not in names]
 
     def _shape_for(self, name: str, given: Sequence[int] | Literal["squeeze"]) -> Shape:
@@ -161,7 +161,7 @@ class Shaper:
         return [weight, *followers]
 
     def _made(self, tensor: Tensor, origins: tuple[str, ...], weight: str) -> _Made:
-        """It has no place in the structure of the model that was saved."""
+        """Names a new weight or slot. It loses its label and address, being in no saved model."""
         old, note = origins[0], self._note(origins[0])._replace(label=None, address=None)
         if note.variable is None:
             return _Made(weight, tensor, note, origins)
@@ -171,7 +171,7 @@ class Shaper:
         return _Made(name, tensor, note._replace(variable=weight), origins)
 
     def _with(self, made: Sequence[_Made]) -> tuple[Contents, Origins]:
-        """Each new tensor stands where the first of its origins stood."""
+        """The contents with each new tensor in the place of the first that it was made from."""
         gone = {name for each in made for name in each.origins}
         heirs = defaultdict(list)
         for each in made:
@@ -199,7 +199,7 @@ class Shaper:
         return repr((note.role, note.optimizer, note.slot, note.quantity))
 
     def _is_number(self, name: str) -> bool:
-        """One that an optimizer keeps for a weight, such as its step."""
+        """Whether it is a scalar that an optimizer keeps for a weight, such as its step."""
         note = self._note(name)
         if note.variable is None or self._tensors[name].shape:
             return False
@@ -214,6 +214,6 @@ class Shaper:
 
 
 def _as_given(note: Note) -> Note:
-    """The user has taken over the conversion, so nothing may prompt a restore to convert again."""
+    """The note without what would make a restore convert a tensor that the user transposed."""
     note = note._replace(layout=None)
     return note._replace(kind=None, settings=None) if note.role == "weight" else note

@@ -49,7 +49,7 @@ def _read_zip(file: File) -> Contents | Location:
 
 
 def _is_npz(members: dict[str, ZipMember]) -> bool:
-    """Arrays, perhaps with some notes, but not a zipped folder that has a model in it."""
+    """Whether the members are arrays, perhaps with notes, and not a zipped model's folder."""
     others = [name for name, member in members.items() if member.head(6, member.file) != npy.MAGIC]
     if len(others) in (0, len(members)):
         return not others
@@ -75,7 +75,7 @@ def _read_hdf5(file: File) -> Contents:
 
 
 def _read_npy_folder(folder: Location) -> Contents | None:
-    """A run may keep its own notes in a file that has the name of the index."""
+    """Reads a folder of `.npy` files, unless it is a run that has an `info.json` of its own."""
     return None if (folder / state_file.NAME).is_file() else npy_folder.read(folder)
 
 
@@ -84,12 +84,12 @@ def _read_keras_folder(folder: Location) -> Contents | None:
 
 
 def _is_npy_index(index: Location) -> bool:
-    """A download may describe itself in a file of this name, and keep its model elsewhere."""
+    """Whether an `info.json` is an index. In a tar or ZIP file, `.npy` files must be beside it."""
     return not index.packing or any(name.endswith(".npy") for name in index.parent.names() or ())
 
 
 def _is_keras_weights(weights: Location) -> bool:
-    """In a download, weights with no configuration are one file among any others."""
+    """Whether this marks a Keras folder. In a tar or ZIP file, that takes a configuration too."""
     return not weights.packing or weights.sibling(package.CONFIG).is_file()
 
 
@@ -202,7 +202,7 @@ def read_file(file: File) -> Contents | Location:
 
 
 def add_roles(contents: Contents) -> None:
-    """For tensors that no header or Keras file has described."""
+    """Infers the roles of tensors that no header or Keras file has described."""
     if object_graph.KEY not in contents.notes:
         object_graph.annotate(contents)
     naming.infer(contents)

@@ -1,4 +1,4 @@
-"""A slice of a tensor, read without holding the rest, and without reading it where that can be."""
+"""A slice of a tensor, read without holding the rest, and if possible without reading it."""
 
 import math
 from bisect import bisect_left
@@ -65,7 +65,7 @@ def _within(positions: Sequence[int], side: range) -> Sequence[int]:
 
 
 def _place_of(tensor: Tensor) -> Stored | None:
-    """Where its payload lies in a file as it is, if it does."""
+    """The tensor as a range of a file, if its payload is stored there uncompressed."""
     if isinstance(tensor, directory._Member):
         return tensor.stored()
     if type(tensor) is Zipped and not tensor.member.deflated:

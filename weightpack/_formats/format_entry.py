@@ -12,16 +12,16 @@ class Signature(NamedTuple):
     """A file that is told by its content."""
 
     matches: Callable[[File, bytes], bool]
-    """Given the file and its first bytes."""
+    """Whether a file is of this format, given the file and its first bytes."""
     read: Callable[[File], Contents | Location]
-    """A file that only packs others gives the folder of them."""
+    """Reads the file. One that only packs other files gives the folder of them."""
 
 
 class Packing(NamedTuple):
     """A file that holds other files, so that a path may go on inside it."""
 
     matches: Callable[[bytes], bool]
-    """Given its first bytes."""
+    """Whether a file is of this kind, given its first bytes."""
     unpack: Callable[[File], Location]
 
 
@@ -38,9 +38,9 @@ class Marker(NamedTuple):
     names: tuple[str, ...]
     """Any one of these is enough."""
     read: Callable[[Location], Contents | Location | None]
-    """Given the folder. It may name what to read in its place, or decline with None."""
+    """Reads the folder. It may name what to read in its place, or decline with None."""
     matches: Callable[[Location], bool] = lambda marker: True
-    """Given the file, for a name that other tools use too."""
+    """A further test of the file, for a name that other tools use too."""
     stands_for_folder: bool = False
     """Whether the path of the file means the whole folder."""
 

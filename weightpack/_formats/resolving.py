@@ -29,7 +29,7 @@ from weightpack._formats.step_names import Entry
 from weightpack._storage import Location
 
 _CHECKED_BYTES = 32 << 20
-"""A run's step up to this size is checked as it is opened. A larger one is, as it is read."""
+"""A run's step up to this size is checked as it is opened, and a larger one as it is read."""
 _OF_THEIR_FOLDER = {
     name for marker in detection.MARKERS if marker.stands_for_folder for name in marker.names
 }
@@ -145,7 +145,7 @@ def _choices(folder: Location) -> list[Location]:
 
 
 def _read_inside(location: Location) -> Contents | None:
-    """For a path that goes on inside a tar or ZIP file."""
+    """Reads a path that goes on inside a tar or ZIP file. None if it is no such path."""
     outer, inner = location.parent, location.name
     while outer.parent.identity != outer.identity:
         # A server may refuse a question about a folder, so it is asked only of likely names.
@@ -180,7 +180,7 @@ def _read_shards(prefix: Location) -> Contents | None:
 
 
 def _read_run(folder: Location, recorded: str | None = None) -> Contents:
-    """`recorded` is the latest according to a state file that the caller gave by name."""
+    """Reads a run's newest step. `recorded` is the latest in a state file that the caller named."""
     return series.steadily(partial(series.Run, folder, read_header, recorded=recorded), _newest)
 
 
@@ -217,7 +217,7 @@ def _newest(run: series.Run) -> Contents:
 def _check_cheaply(contents: Contents, has_choice: bool) -> None:
     """Find what damage we can now, while there is still another step to turn to."""
     is_small = sum(tensor.nbytes for tensor in contents.tensors.values()) <= _CHECKED_BYTES
-    if contents.format == "directory":
+    if contents.has_file_per_tensor:
         for audit in contents.audits:
             audit()
         if is_small:  # its files are not held open, and a trainer may prune them
@@ -229,7 +229,7 @@ def _check_cheaply(contents: Contents, has_choice: bool) -> None:
 
 
 def _one_series(run: series.Run, doubt: str | None) -> list[Entry]:
-    """For a folder with no steps: the one checkpoint in it, or the one numbered set."""
+    """The one checkpoint, or the one numbered set, in a folder that has no steps."""
     if not (entries := run.entries):
         raise NotFoundError(_nothing_in(run.folder, doubt))
     entries = _rivals(entries)
@@ -242,7 +242,7 @@ def _one_series(run: series.Run, doubt: str | None) -> list[Entry]:
 
 
 def _rivals(entries: list[Entry]) -> list[Entry]:
-    """What was converted from a checkpoint, and left beside it, is no rival to it."""
+    """The entries that could be the folder's model, without conversions, shards or other forms."""
     entries = [entry for entry in entries if entry.is_tensorflow] or entries
     indexes = [entry for entry in entries if entry.location.name.endswith(".json")]
     is_hugging_face = bool(entries) and entries[0].location.sibling("config.json").is_file()
@@ -266,7 +266,7 @@ def _finish(contents: Contents, location: Location) -> Contents:
 
 
 def _step(contents: Contents, name: str) -> int | None:
-    pattern = _NUMBERED_CHECKPOINT if "checkpoint" in contents.format else _NUMBERED_FILE
+    pattern = _NUMBERED_CHECKPOINT if contents.is_tf_checkpoint else _NUMBERED_FILE
     if match := pattern.search(name):
         return int(match[1])
     counters = [n for n, note in contents.notes.items() if note.quantity == "global_step"]

@@ -26,7 +26,7 @@ def the_model(root: Location, choices: Choices) -> Location:
 
 
 def _models(folder: Location, choices: Choices) -> Iterator[tuple[Location, Location]]:
-    """For each, what to read, and a path that means it alone."""
+    """Each model below the folder, as what to read and a path that means it alone."""
     if step_names.has_marker(folder):
         yield folder, folder
         return

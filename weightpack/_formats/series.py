@@ -48,7 +48,7 @@ class Claim(IntEnum):
 
 class Header(NamedTuple):
     step: int | None
-    format: str
+    is_tf_checkpoint: bool
     claim: Claim
     about: dict[str, Any]
     """The metadata, if a manager saved it."""
@@ -59,7 +59,7 @@ class _Moved(Exception):
 
 
 def signature(format: str) -> dict[str, Any]:
-    """The metadata that marks a manager's save. It names the format, so a conversion is unsigned."""
+    """The metadata that marks a manager's save. It names the format, so no conversion passes."""
     return {"saved_by": f"{_SIGNER} ({format})"}
 
 
@@ -72,7 +72,8 @@ def header_of(entry: Entry, contents: Contents) -> Header:
         claim = Claim.EXPORT
     else:
         claim = Claim.UNSIGNED if entry.has_our_name else Claim.OTHER_TOOL
-    return Header(contents.step, contents.format, claim, dict(contents.metadata) if signed else {})
+    about = dict(contents.metadata) if signed else {}
+    return Header(contents.step, contents.is_tf_checkpoint, claim, about)
 
 
 def is_damage(error: Exception) -> bool:
@@ -129,7 +130,7 @@ class Run:
     def first_whole(
         self, entries: Iterator[Entry], read: Callable[[Entry], T]
     ) -> tuple[T | None, list[tuple[Entry, WeightpackError]]]:
-        """What `read` gives for the first entry that is whole, and the damaged entries before it."""
+        """What `read` gives for the first whole entry, and the damaged entries before it."""
         passed: list[tuple[Entry, WeightpackError]] = []
         for entry in entries:
             before = entry.version() if self.folder.is_local else None
@@ -161,7 +162,7 @@ class Run:
             raise _Moved
 
     def _recency(self, step: int) -> tuple[bool, int]:
-        """A sort key for steps. Those above the state file's latest are leftovers, and rank last."""
+        """A sort key for steps. Leftovers above the state file's latest rank last."""
         named = self.named
         is_left_over = (
             named is not None

@@ -81,7 +81,10 @@ def is_entry_folder(folder: Location) -> bool:
 
 
 def beside(folder: Location, recorded: str) -> Location | None:
-    """A recorded path may be stale, or lead to another run. Only this folder counts."""
+    """The checkpoint in this folder that a state file's path names, if there is one.
+
+    The path may be stale or lead to another run, so nothing outside the folder counts.
+    """
     first_shard = recorded.replace("-?????-of-", "-00000-of-")
     for name in (first_shard, re.split(r"[/\\]", first_shard)[-1], state_file.base_name(recorded)):
         try:
@@ -99,12 +102,12 @@ def beside(folder: Location, recorded: str) -> Location | None:
 
 
 def _has_ending(location: Location) -> bool:
-    """In an archive, a folder with such a name is searched like any other."""
+    """Whether the name has a checkpoint's ending. In a tar or ZIP file, folders don't count."""
     return bool(_ENDING.search(location.name)) and (not location.packing or location.is_file())
 
 
 def _is_v1_name(name: str) -> bool:
-    """Not `model.ckpt-5.npz`, which is an export."""
+    """Whether it is named as a V1 checkpoint is. An export, `model.ckpt-5.npz`, is not."""
     return ".ckpt" in name and (name.endswith(".ckpt") or not _ENDING.search(name))
 
 
@@ -122,6 +125,6 @@ def _holds_weights(location: Location) -> bool:
 
 
 def _was_archive(folder: Location) -> bool:
-    """It has lost its header, or has just been pruned. An unfinished upload never was one."""
+    """Whether the folder is an archive that lost its header, or was just pruned."""
     names = folder.names()
     return names is None or (UNFINISHED not in names and any(n.endswith(".npy") for n in names))

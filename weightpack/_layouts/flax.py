@@ -10,6 +10,7 @@ import numpy as np
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, warn
 from weightpack._layouts.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._layouts.recurrent import one_bias
 from weightpack._layouts.values import Value, derived, joined
 
 _GRU_IN_NNX = (1, 0, 2)
@@ -68,16 +69,12 @@ def _kernels_apart(parts: Parts, gates: str) -> dict[str, Value]:
     return _apart(parts["kernel"], "i{}_kernel", gates) | recurrent
 
 
-def _one_bias(parts: Parts, settings: Settings) -> dict[str, Value]:
-    return {"bias": parts["bias"].plus(parts["recurrent_bias"])}
-
-
 def _from_lstm(parts: Parts, settings: Settings) -> dict[str, Value]:
     return _kernels(parts, "ifgo") | {"bias": _gates(parts, "h{}_bias", "ifgo")}
 
 
 def _to_lstm(parts: Parts, settings: Settings) -> dict[str, Value]:
-    bias = _one_bias(parts, settings)["bias"]
+    bias = one_bias(parts, settings)["bias"]
     return _kernels_apart(parts, "ifgo") | _apart(bias, "h{}_bias", "ifgo")
 
 
@@ -139,8 +136,8 @@ _CONVOLUTION = {"kernel": KERNEL, "bias": BIAS}
 CONVERSIONS = (
     Conversion("transposed_convolution", ("flax",), _CONVOLUTION, _from_transposed, _to_transposed),
     Conversion("lstm", ("flax",), _by_gate("ifgo"), _from_lstm, _to_lstm),
-    Conversion("lstm", ("flax",), _FUSED, from_neutral=_one_bias),
+    Conversion("lstm", ("flax",), _FUSED, from_neutral=one_bias),
     Conversion("gru", ("flax",), _by_gate("zrn"), _from_gru, _to_gru),
     Conversion("gru", ("flax",), _FUSED, _from_fused_gru, _to_fused_gru),
-    Conversion("rnn", ("flax",), _FUSED, from_neutral=_one_bias),
+    Conversion("rnn", ("flax",), _FUSED, from_neutral=one_bias),
 )

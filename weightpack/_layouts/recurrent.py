@@ -42,7 +42,8 @@ _GRU_IN_TORCH = (1, 0, 2)
 _LSTM_IN_TF1 = (0, 2, 1, 3)
 
 
-def _one_bias(parts: Parts, settings: Settings) -> dict[str, Value]:
+def one_bias(parts: Parts, settings: Settings) -> dict[str, Value]:
+    """Adds the two biases, for a layer that has only one."""
     return {"bias": parts["bias"].plus(parts["recurrent_bias"])}
 
 
@@ -137,7 +138,7 @@ def _rnn_from_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 def _rnn_to_tf1(parts: Parts, settings: Settings) -> dict[str, Value]:
     kernel = joined([parts["kernel"], parts["recurrent_kernel"]], axis=0)
-    return {"kernel": kernel, **_one_bias(parts, settings)}
+    return {"kernel": kernel, **one_bias(parts, settings)}
 
 
 def _forget_bias(bias: Value, settings: Settings) -> Array:
@@ -200,7 +201,7 @@ CONVERSIONS = (
         ("tf",),
         _KERAS_LSTM,
         _from_cudnn,
-        partial(_of_plain_lstm, _one_bias),
+        partial(_of_plain_lstm, one_bias),
         _has_two_kernels,
     ),
     Conversion("lstm", ("tf",), _TF1_LSTM, _lstm_from_tf1, partial(_of_plain_lstm, _lstm_to_tf1)),
@@ -210,7 +211,7 @@ CONVERSIONS = (
     Conversion("gru", ("tf",), _TF1_GRU, _gru_from_tf1),
     _keras1("gru", "zrh"),
     Conversion("gru", ("torch",), _TORCH, _gru_from_torch, _gru_to_torch),
-    Conversion("rnn", ("tf",), _KERAS, from_neutral=_one_bias, fits=_has_two_kernels),
+    Conversion("rnn", ("tf",), _KERAS, from_neutral=one_bias, fits=_has_two_kernels),
     Conversion("rnn", ("tf",), _TF1, _rnn_from_tf1, _rnn_to_tf1),
     Conversion("rnn", ("torch",), _TORCH, _transposed, _to_torch),
 )

@@ -67,7 +67,7 @@ class OptimizerState:
 
     @cached_property
     def kind(self) -> str | None:
-        """The optimizer's kind, such as "keras.SGD". Format 1.0 has none, so there the name tells."""
+        """The optimizer's kind, such as "keras.SGD". In format 1.0 only its name tells."""
         if stated := next(filter(None, (self.contents.note(n).kind for n in self.members)), None):
             return stated
         if self.name and self.contents.layout == "torch":

@@ -11,7 +11,7 @@ from weightpack._core import threads, trees
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
-from weightpack._layouts.values import Value
+from weightpack._layouts.values import Value, squeezed
 from weightpack._restore.options import Options, Transform
 from weightpack._restore.report import Report, RestoreError
 from weightpack._restore.resizing import Resized, is_resizing, resizable
@@ -218,7 +218,7 @@ class Plan:
             return problem
         layer = self._in_layers.get(self.target.contents.note(name).variable or name)
         has_layout = layer is not None and layer.kind is not None
-        found, expected = ([size for size in each if size != 1] for each in (shape, wanted.shape))
+        found, expected = squeezed(shape), squeezed(wanted.shape)
         is_permuted = found != expected and sorted(found) == sorted(expected)
         if (found == expected and has_layout) or (
             self.options.reshape and not (is_permuted and has_layout)

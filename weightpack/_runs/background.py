@@ -1,51 +1,50 @@
-"""One job at a time on another thread, whose failure is never lost."""
+"""Runs one save at a time on another thread, and never loses its failure."""
 
 import atexit
 import logging
 import os
-import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 log = logging.getLogger("weightpack")
 
 
 class Background:
     def __init__(self) -> None:
-        self._reset()
-
-    def _reset(self) -> None:
         self._process = os.getpid()
-        self._done = threading.Event()
-        self._done.set()
-        self._error: BaseException | None = None
+        self._pending: Future[None] | None = None
 
     def start(self, job: Callable[[], None], step: int) -> None:
-        def run() -> None:
+        """Begin the job. Python finishes it before exiting. Call `wait` before the next one."""
+
+        def logged() -> None:
             try:
                 job()
             except BaseException as error:
-                self._error = error
                 log.error("The background save of step %d failed: %s", step, error)
-            finally:
-                self._done.set()
+                raise
 
-        # Not a daemon, so Python waits for it before it exits.
-        thread = threading.Thread(target=run, name="weightpack-save")
-        self._done.clear()
+        # Each job has its own executor, so no idle thread is left for a fork to inherit.
+        executor = ThreadPoolExecutor(1, "weightpack-save")
         try:
-            thread.start()
+            self._process, self._pending = os.getpid(), executor.submit(logged)
         except RuntimeError:  # no new threads, as when Python is shutting down
-            run()
-        atexit.register(self.wait)
+            logged()
+        else:
+            atexit.register(self.wait)
+        finally:
+            executor.shutdown(wait=False)
 
-    def join(self) -> None:
-        if self._process != os.getpid():  # a forked child has neither the job nor its failure
-            self._reset()
-        self._done.wait()
+    def join(self) -> BaseException | None:
+        """Wait for the job to end, and give its error, which `wait` will still raise."""
+        pending = self._pending
+        if pending is None or self._process != os.getpid():  # a forked child has no job
+            return None
+        return pending.exception()
 
     def wait(self) -> None:
-        self.join()
+        """Wait for the job to end, and raise its error once."""
+        error, self._pending = self.join(), None
         atexit.unregister(self.wait)
-        error, self._error = self._error, None
         if error is not None:
             raise error

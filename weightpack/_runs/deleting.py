@@ -22,7 +22,7 @@ _OF_A_MODEL = {
 
 
 def delete(folder: Location, checkpoints: list[Checkpoint], dry_run: bool) -> list[Checkpoint]:
-    """Returns those that went. One that fails does not stop the rest: its error comes last."""
+    """Deletes the checkpoints and returns those that went. Any error is raised at the end."""
     plans, errors = [], []
     for checkpoint in checkpoints:
         try:
@@ -32,7 +32,7 @@ def delete(folder: Location, checkpoints: list[Checkpoint], dry_run: bool) -> li
             errors.append(error)
     if dry_run:
         return [checkpoint for checkpoint, _ in plans]
-    prefixes = {c._entry.location.name for c, _ in plans if _is_tensorflow(c)}
+    prefixes = {c._entry.location.name for c, _ in plans if c._is_tf_checkpoint}
     if prefixes and (folder / state_file.NAME).is_file():
         state_file.StateFile(folder / state_file.NAME).drop(prefixes)
     for checkpoint, parts in plans:
@@ -47,15 +47,14 @@ def delete(folder: Location, checkpoints: list[Checkpoint], dry_run: bool) -> li
     return [checkpoint for checkpoint, _ in plans]
 
 
-def _is_tensorflow(checkpoint: Checkpoint) -> bool:
-    return "checkpoint" in checkpoint._format
-
-
 def _parts(checkpoint: Checkpoint) -> list[Location]:
-    """What makes it a checkpoint comes first, so that nobody finds half of one."""
+    """The files to delete, or none if the checkpoint must stay.
+
+    The file that marks it as a checkpoint comes first, so that nobody finds half of one.
+    """
     location, names = checkpoint._entry.location, checkpoint._entry.parts
     graph = location.plus(".meta")
-    graphs = [graph] if _is_tensorflow(checkpoint) and graph.is_file() else []
+    graphs = [graph] if checkpoint._is_tf_checkpoint and graph.is_file() else []
     if location.is_file():
         if location.name.endswith(".json"):
             log.warning("Kept %s, since other checkpoints may share the files it lists", location)

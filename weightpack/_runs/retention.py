@@ -8,7 +8,7 @@ from typing import Any
 from weightpack._core.errors import UsageError
 
 Metrics = Mapping[int, Mapping[str, Any]]
-"""By step."""
+"""Each step's metrics."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Retention:
         return [step for _, step in sorted(score for score in scores if not math.isnan(score[0]))]
 
     def lacks_metric(self, metrics: Metrics) -> bool:
-        """No step has a number to rank by, where one is expected. It is probably misspelt."""
+        """Whether no step has the metric, though one should. It is then probably misspelt."""
         is_sole_rule = bool(self.best) and self.last is None and self.every is None
         return (
             bool(metrics) and (any(metrics.values()) or is_sole_rule) and not self._values(metrics)
@@ -50,7 +50,10 @@ class Retention:
         return {step: value for step, value in values.items() if isinstance(value, int | float)}
 
     def kept(self, metrics: Metrics, is_whole: Callable[[int], bool]) -> set[int]:
-        """`metrics` has the oldest first. A damaged step stays, but takes no whole one's place."""
+        """The steps to keep, from `metrics` with the oldest first.
+
+        A damaged step stays, but does not count toward the number to keep.
+        """
         if self.keeps_everything or (self.best and self.lacks_metric(metrics)):
             return set(metrics)
         kept = {step for step in metrics if self.every and step % self.every == 0}

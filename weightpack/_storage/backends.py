@@ -13,10 +13,9 @@ from weightpack._core.errors import (
     WeightpackError,
     import_extra,
 )
-from weightpack._storage.base import Closable
+from weightpack._storage.base import Closable, changed
 from weightpack._storage.failures import (
     RefusedError,
-    changed,
     explain,
     redacted,
     retried,
@@ -143,7 +142,7 @@ class Store:
             raise failure from None
 
     def _ask(self, request: Callable[[Any], T], where: object, verb: str) -> T:
-        """Object stores' clients retry by themselves. The others never connect again."""
+        """Makes a request, reconnecting for FTP and SFTP. Other clients retry by themselves."""
 
         def attempt() -> T:
             with self.client() as fs:
@@ -179,7 +178,7 @@ class Store:
         return {}
 
     def status(self, path: str, where: object) -> Status | None:
-        """None unless it is a file that we can know of."""
+        """The size and version of a file. None if it is absent, a folder, or hidden from us."""
         folder, name = posixpath.split(path)
         try:
             info = self._info(path, where)
@@ -231,7 +230,7 @@ class Store:
 
 
 def _afresh(fs: Any) -> Any:
-    """A cached listing would hide what another process has written since."""
+    """The client with its cached listings dropped, since they would hide others' writes."""
     fs.invalidate_cache()
     return fs
 

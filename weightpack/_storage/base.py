@@ -18,6 +18,10 @@ UNFINISHED = ".weightpack-unfinished"
 """Marks a folder that is being written in place, on storage that can't rename."""
 
 
+def changed(where: object) -> StorageError:
+    return StorageError(f"{where} changed while it was being read. Open it again.")
+
+
 class Closable(Protocol):
     def close(self) -> None: ...
 
@@ -35,7 +39,7 @@ class File(ABC):
 
     @property
     def stored_size(self) -> int:
-        """What the limits on unpacking go by: the size of the outermost file that holds it."""
+        """The size of the outermost file that holds this one, which limits on unpacking use."""
         return self.location.packed_size or self.size
 
     @abstractmethod
@@ -43,18 +47,18 @@ class File(ABC):
         """Fill all of `target`, or raise."""
 
     def read_checksummed_into(self, offset: int, target: memoryview) -> None:
-        """For a caller whose checksum will show whether the file was rewritten meanwhile."""
+        """Like `read_into`, for a caller whose checksum will show if the file was rewritten."""
         self.read_into(offset, target)
 
     def settle(self) -> None:  # noqa: B027
-        """Call this before reading what has no checksum, so that any later rewrite shows."""
+        """Makes sure that any later rewrite shows. Call it before reading with no checksum."""
 
     def is_current(self) -> bool:
         """False if its path is known to lead to another file by now, or to none."""
         return True
 
     def changed(self) -> StorageError:
-        return StorageError(f"{self} changed while it was being read. Open it again.")
+        return changed(self)
 
     def read(self, offset: int, size: int) -> Bytes:
         self.require(offset, size)
@@ -127,7 +131,7 @@ class Location(ABC):
     packed_size = 0
     """The size of the outermost of them."""
     has_checksums = False
-    """Whether one of them has a checksum for what is here."""
+    """Whether one of those files has a checksum for what is here."""
 
     @property
     @abstractmethod
@@ -188,18 +192,21 @@ class Location(ABC):
         return self.is_file() or self.names() is not None
 
     def raise_if_refused(self) -> None:  # noqa: B027
-        """A server may refuse a file just for being absent, so `is_file` does not raise."""
+        """Raises if the server has refused access.
+
+        `is_file` does not, since a server may refuse a file just for being absent.
+        """
 
     @abstractmethod
     def open(self, *, hold: bool = True) -> File:
         """With `hold=False` no descriptor stays open, for sources of very many files."""
 
     def open_sized(self, size: int) -> File:
-        """One of many files whose size and checksum are known, so that nobody need ask."""
+        """Opens a file whose size and checksum are known, without asking the storage for them."""
         return self.open(hold=False)
 
     def read_whole(self) -> bytes:
-        """A header or an index."""
+        """All the bytes of a small file, such as a header or an index."""
         file = self.open(hold=False)
         limits.check(self, "the size in bytes", file.size, limits.HEADER_BYTES)
         return bytes(file.read(0, file.size))
@@ -221,7 +228,10 @@ class Location(ABC):
 
     @abstractmethod
     def commit_folder(self, *, replace: bool) -> AbstractContextManager[Location]:
-        """Likewise for a folder. `create` and `sync` its files in the location that this gives."""
+        """Write a folder that appears whole and durable, or not at all.
+
+        `create` and `sync` its files in the location that this gives.
+        """
 
     @abstractmethod
     def create(self, size: int = 0) -> AbstractContextManager[Sink]: ...
@@ -252,7 +262,7 @@ class Location(ABC):
         return nullcontext()
 
     def replacing(self, earlier: Iterable[Location]) -> Location:
-        """The same place, where `commit_file` allows nobody more than those files do."""
+        """The same place, where `commit_file` grants no more access than those files do."""
         return self
 
     @abstractmethod

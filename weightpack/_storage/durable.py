@@ -39,7 +39,7 @@ class Holder(Protocol):
 
 
 holders: WeakSet[Holder] = WeakSet()
-"""Our own open files, where those are pinned."""
+"""Our own open files, which Windows needs closed before their paths are replaced or deleted."""
 
 
 def failure(where: object, verb: str, error: OSError) -> WeightpackError:
@@ -115,7 +115,10 @@ class LocalSink(Sink):
 
 @cache
 def _sync_file_range() -> Callable[[int, int, int, int], int]:
-    """Unlike `posix_fadvise`, it leaves the data in the page cache for the next reader."""
+    """Linux's call to start writing a range of a file to the disk.
+
+    Unlike `posix_fadvise`, it leaves the data in the page cache for the next reader.
+    """
     import ctypes
 
     function = ctypes.CDLL(None).sync_file_range
@@ -219,7 +222,7 @@ def sync_files(paths: list[str]) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDWR | BINARY)
         try:
-            # To empty the drive's cache once does for them all.
+            # Only the last needs the full sync, which empties the drive's cache for them all.
             (_sync if path == paths[-1] else os.fsync)(descriptor)
         finally:
             os.close(descriptor)
@@ -276,7 +279,7 @@ def _remove_if_empty(folders: list[str]) -> None:
 
 @contextmanager
 def _with_permissions_of(path: str, aside: str) -> Iterator[None]:
-    """Give the folder `aside`, and the files that are put in it, those of the folder `path`."""
+    """Give the folder `aside`, and the files put in it, the permissions of the folder `path`."""
     if not os.path.isdir(path) or not (of_folder := Permissions.narrowest([path])):
         yield
         return
@@ -300,7 +303,7 @@ def _unpin(path: str) -> None:
 
 
 def _sync(descriptor: int) -> None:
-    """On macOS, `fsync` leaves the data in the drive's cache."""
+    """Sync to the disk, with macOS's full sync, since its `fsync` stops at the drive's cache."""
     if sys.platform != "win32":
         import fcntl
 
@@ -359,7 +362,10 @@ def _exchange(one: str, other: str) -> bool:
 
 
 def _exchange_in_steps(aside: str, path: str) -> None:
-    """If the process dies half way, the old folder is whole under a name that nothing deletes."""
+    """Swap two folders by renames, where `_exchange` can't.
+
+    If the process dies half way, the old folder is whole under a name that nothing deletes.
+    """
     previous = f"{path}.previous-{os.urandom(4).hex()}"
     try:
         os.rename(path, previous)

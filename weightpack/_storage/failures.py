@@ -107,10 +107,6 @@ def redacted(url: str) -> str:
     return _LOGIN.sub("", url).partition("?")[0]
 
 
-def changed(where: object) -> StorageError:
-    return StorageError(f"{where} changed while it was being read. Open it again.")
-
-
 def _strings(options: Any) -> Iterator[str]:
     if isinstance(options, str):
         yield options

@@ -125,7 +125,10 @@ class _CallersFile(DescriptorFile):
 
 
 def _is_on_disk(stream: Any) -> bool:
-    """Windows has no read that leaves the caller's position alone."""
+    """Whether we can read the stream's file directly, without moving its position.
+
+    That is never so on Windows.
+    """
     raw = getattr(stream, "raw", stream)
     is_plain = isinstance(raw, io.FileIO) and hasattr(os, "preadv")
     return is_plain and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)

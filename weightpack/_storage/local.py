@@ -156,10 +156,10 @@ class LocalLocation(Location):
 
 
 def _absolute(path: str) -> str:
-    """Unlike `abspath`, this knows that `link/..` is the folder above the link's target."""
+    """The absolute path. Unlike `abspath`, it takes `link/..` as the target's parent."""
     parts = path.split("/")
     with explained(printable(path), "find"):
-        if ".." in parts and sys.platform != "win32":  # which does go by the text
+        if ".." in parts and sys.platform != "win32":  # Windows itself resolves .. by the text
             end = len(parts) - parts[::-1].index("..")
             os.stat(above := "/".join(parts[:end]))
             path = os.path.join(os.path.realpath(above), *parts[end:])

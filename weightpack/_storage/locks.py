@@ -27,7 +27,7 @@ class _Claim:
 
 
 _claims: set[_Claim] = set()
-_no_fork = threading.RLock()  # or a child could inherit a descriptor that is not listed
+_no_fork = threading.RLock()  # holds off forks, so a child inherits only listed descriptors
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def folder(path: str, where: object) -> Iterator[None]:
 
 @contextmanager
 def file(path: str, where: object) -> Iterator[None]:
-    """Lock by way of a file that is there only meanwhile."""
+    """Lock by way of a temporary file, which is deleted on release."""
     with _held(path, where, is_temporary=True):
         yield
 

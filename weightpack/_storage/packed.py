@@ -187,7 +187,7 @@ class PackedLocation(ReadOnlyLocation):
         self._tree.container.keep(resource)
 
     def close(self) -> None:
-        """All that is open belongs to the location of the archive."""
+        """Does nothing, since all open files belong to the location of the archive."""
 
 
 def _split(name: str) -> _Parts:

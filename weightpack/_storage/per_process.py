@@ -22,7 +22,7 @@ def _become_child() -> None:
 class PerProcess(Generic[T]):
     """A value made on first use in each process.
 
-    A child keeps its parent's untouched, since finalizing it might close the parent's connection.
+    A child never frees its parent's value, since that might close the parent's connection.
     """
 
     def __init__(self, make: Callable[[], T]) -> None:
@@ -44,12 +44,12 @@ class PerProcess(Generic[T]):
             self._values.pop(_process, None)
 
     def made(self) -> list[T]:
-        """Here and in this process's ancestors."""
+        """The values made so far, in this process and in its ancestors."""
         return list(self._values.values())
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    # A child shares an epoll set with its parent, who goes deaf to a socket that the child drops.
+    # Not epoll: a forked child shares that set, so dropping a socket would drop the parent's too.
     selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
     loop = asyncio.SelectorEventLoop(selector())
     threading.Thread(target=loop.run_forever, name="weightpack-network", daemon=True).start()

@@ -1,4 +1,4 @@
-"""What replaces a file is open to nobody to whom that file was closed."""
+"""Carries permissions over, so a new file is never more open than the one it replaces."""
 
 import os
 import stat
@@ -42,7 +42,7 @@ class Permissions(NamedTuple):
             os.chmod(path, mode)
 
     def _give_group(self, path: str) -> bool:
-        """Whether the group's bits now speak of the same people as before."""
+        """Sets the file's group, owner and access list. Returns whether that worked."""
         try:
             if sys.platform == "linux" and _access_list(path) != self.access_list:
                 if self.access_list is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from weightpack._storage.per_process import PerProcess
 
 Fetch = Callable[[int, int], bytes]
-"""Gets the bytes from a start to an end. It also stands for the file that they are of."""
+"""Gets the bytes from a start to an end. As a key, it also identifies its file."""
 
 REQUEST_BYTES = 8 << 20
 
@@ -138,7 +138,7 @@ class ReadAhead:
 
 
 class PageCache:
-    """For a file's structure, which a parser reads in small pieces that it can't announce."""
+    """Caches pages of a file's structure, which parsers read in small, unannounced pieces."""
 
     def __init__(self, fetch: Fetch, size: int) -> None:
         self._fetch, self._size = fetch, size
@@ -156,7 +156,7 @@ class PageCache:
 
     def _page(self, number: int, last_needed: int) -> bytes:
         if number not in self._pages:
-            # Near what was read before, the structure is dense: take more, the more we have had.
+            # Fetch more where many nearby pages were needed, since the structure is dense there.
             reach = min(1 + len(self._pages) // 2, REQUEST_BYTES // _PAGE)
             near = sum(page in self._pages for page in range(number - reach, number + reach))
             count = min(max(2 * near, last_needed - number + 1), REQUEST_BYTES // _PAGE)

@@ -66,7 +66,8 @@ class RemoteLocation(Location):
         return self.address if self._is_web else self._url
 
     def is_within(self, folder: Location) -> bool:
-        return str(self).startswith(f"{folder}/") and bool(self.name)
+        is_below = isinstance(folder, RemoteLocation) and self._url.startswith(f"{folder._url}/")
+        return is_below and bool(self.name)
 
     def __truediv__(self, name: str) -> RemoteLocation:
         part = quote(name, errors="surrogateescape") if self._is_web else name
@@ -112,7 +113,7 @@ class RemoteLocation(Location):
 
     @contextmanager
     def commit_folder(self, *, replace: bool) -> Iterator[Location]:
-        """There is no rename, so the files go in place, and the caller's last one commits them."""
+        """Writes the files in place, since there is no rename. The caller's last one commits."""
         self._check_writable()
         claim = _Claim(self)
         was_unfinished = claim.marker.is_file()
@@ -141,7 +142,7 @@ class RemoteLocation(Location):
         return upload(self._store, self._path, self, size, replace=True, last_check=check)
 
     def sync(self, names: Iterable[str]) -> None:
-        """An object is durable once its upload has been acknowledged."""
+        """Does nothing, since an object is durable once its upload has been acknowledged."""
 
     def duplicate(self, target: Location) -> None:
         assert isinstance(target, RemoteLocation)
@@ -187,7 +188,7 @@ class RemoteLocation(Location):
         return nullcontext()
 
     def unfinished(self) -> list[tuple[str, Location]]:
-        """With no lock, an upload that was killed can't be told from one that is going on."""
+        """Always empty: with no lock, a killed upload can't be told from one that is going on."""
         return []
 
     def _check_writable(self) -> None:

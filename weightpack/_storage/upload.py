@@ -59,7 +59,7 @@ class _Upload(Sink):
         (self._after_gap.write if self._after_gap else self._send)(data)
 
     def reserve(self, size: int) -> None:
-        """An upload can't seek, so what follows the gap waits until that is filled."""
+        """Holds back what follows the gap until that is filled, since an upload can't seek."""
         self._after_gap = tempfile.SpooledTemporaryFile(2 * _LEAST_PART)  # noqa: SIM115
         self.position += size
 

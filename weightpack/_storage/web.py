@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 from weightpack._core.errors import NotFoundError, StorageError, import_extra
 from weightpack._storage.backends import Status, Store
-from weightpack._storage.failures import RefusedError, changed, retried
+from weightpack._storage.base import changed
+from weightpack._storage.failures import RefusedError, retried
 from weightpack._storage.per_process import PerProcess, event_loop
 
 _LARGEST_WITHOUT_RANGES = 256 << 20
@@ -34,7 +35,10 @@ class _Answer(NamedTuple):
 
     @property
     def is_page(self) -> bool:
-        """A folder's listing or a login page. Some servers call every file HTML, so look."""
+        """Whether it is a web page, such as a listing or a login, and not a file.
+
+        The bytes are checked too, since some servers call every file HTML.
+        """
         head = self.data[:_PROBE_BYTES].removeprefix(b"\xef\xbb\xbf")
         return self.is_html and head.lstrip()[:1] in (b"<", b"") and b"\0" not in head
 
@@ -122,7 +126,7 @@ class WebStore(Store):
 
 
 def _exact(url: str) -> Any:
-    """Escapes only what a request can't hold, since a signature covers the very bytes."""
+    """The URL with only the necessary escapes, since a signature covers its exact bytes."""
     yarl = import_extra("yarl", "remote")
     origin, rest = re.findall(r"(?s)([^/]*//[^/?]*)(.*)", url)[0]
     rest = quote(rest, safe=string.punctuation, errors="surrogateescape")
@@ -139,7 +143,7 @@ def _exact_request() -> type:
 
 
 async def _session(get_client: Any, given: dict[str, Any]) -> Any:
-    """One for each set of options, so that connections outlive an archive."""
+    """The shared session for these options, so that connections outlive an archive."""
     for key, session in _sessions.get():
         if key == (get_client, given):
             return session

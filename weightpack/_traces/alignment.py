@@ -35,7 +35,10 @@ class Side:
         return any(step.build == "attention" for step in self.trace.steps)
 
     def see_attention(self, as_whole: bool) -> None:
-        """Keras's attention shows its projections, and PyTorch's does not."""
+        """Treats each attention layer as one step, or else as its projections.
+
+        Keras's attention shows its projections, and PyTorch's does not.
+        """
         steps = self.trace.steps
         if as_whole:
             self.steps = [step for step in steps if not step.is_in_attention]
@@ -99,7 +102,7 @@ class Alignment:
         )
 
     def _outputs(self, a: Step, b: Step) -> list[tuple[Value, Value]]:
-        """Where both fuse an activation, it may hide what differs before it."""
+        """The pairs of outputs to compare: where both fuse an activation, only those before it."""
         count = 1 if a.activation and b.activation else None
         return list(product(self.a.values(a.outputs[:count]), self.b.values(b.outputs[:count])))
 
@@ -157,7 +160,7 @@ def differ_in_epsilon(a: Step, b: Step) -> bool:
 
 
 def _may_be_padded(x: Value, y: Value, limit: float) -> bool:
-    """Zeros add nothing to a sum of squares."""
+    """Whether one value could be the other padded with zeros, going by their norms."""
     norms = (value.scale * math.sqrt(value.size) for value in (x, y))
     return x.size != y.size and math.isclose(*norms, rel_tol=limit + 1e-12)
 

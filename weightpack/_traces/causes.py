@@ -21,6 +21,8 @@ _MENDED = 1000
 
 
 class Fault(NamedTuple):
+    """The step to blame, if there is one, and the likely cause in words."""
+
     step: Step | None
     cause: str
 
@@ -65,7 +67,7 @@ class Diagnosis:
         )
 
     def _worst(self, of_a: list[str], of_b: list[str]) -> float:
-        """One model may take or give more than the other, and in another order."""
+        """The largest error when each value is paired with its closest in the other trace."""
         few, many = sorted((self._a.values(of_a), self._b.values(of_b)), key=len)
         if (many and not few) or any(value.has_nan for value in (*few, *many)):
             return math.inf
@@ -89,7 +91,7 @@ class Diagnosis:
         return not do_meet and self._worst(of_a, of_b) > self._alignment.rtol
 
     def _is_mended(self, index: int) -> bool:
-        """As when a convolution's bias is folded into a norm, or its output is cropped."""
+        """Whether a later layer undoes this difference, as when a bias is folded into a norm."""
         pair = self._pairs[index]
         assert pair.a is not None
         made, later = self._b.values(pair.b.outputs), self._pairs[index + 1 :]
@@ -188,9 +190,9 @@ class Diagnosis:
             other.a and self._alignment.takes_the_same(other.a, pair.b, other.limit)
         )
 
-    def _between(self, earlier: list[Pair]) -> str:
+    def _between(self, earlier: list[Pair], after: str = "it") -> str:
         before = repr(earlier[-1].b.path) if earlier else "the model's input"
-        text = f"between {before} and it: an activation, pooling, padding, scaling or a sum."
+        text = f"between {before} and {after}: an activation, pooling, padding, scaling or a sum."
         for step in (earlier[-1].a, earlier[-1].b) if earlier else ():
             if step and step.activation:
                 text += f" The activation of {step.path!r} is {step.activation}."
@@ -214,7 +216,7 @@ class Diagnosis:
             last.activation and not self._ruler.error(x, y)
             for x, y in product(self._b.values(last.outputs[1:]), of_b)
         )
-        cause = self._between(self._pairs).replace(" and it:", " and the outputs:", 1)
+        cause = self._between(self._pairs, "the outputs")
         return Fault(last if is_fused else None, f"{start}, so the cause is {cause}")
 
 

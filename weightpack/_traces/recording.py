@@ -28,7 +28,7 @@ class Facts(NamedTuple):
     epsilon: Any = None
     is_attention: bool = False
     is_opaque: bool = False
-    """What it calls is its own business, as an RNN's cell is."""
+    """Whether the layers that it calls go unrecorded, as an RNN's cell does."""
 
 
 @dataclass
@@ -133,7 +133,7 @@ class Recorder:
         return list(named)
 
     def _copies(self, value: Any) -> Iterator[Array]:
-        """Of the dense numeric tensors in it. A later layer may overwrite the originals."""
+        """Copies of the dense numeric tensors in a value, which a later layer may overwrite."""
         if is_dataclass(value) and not isinstance(value, Mapping | type):
             value = [getattr(value, each.name) for each in fields(value)]
         if isinstance(value, Mapping | list | tuple):

@@ -17,7 +17,7 @@ INDEX = "weightpack_trace"
 _VERSION = 1
 
 Build = Literal["plain", "attention", "enclosing"]
-"""An enclosing layer has weights of its own, and also calls layers that have."""
+"""An enclosing layer has weights of its own, and also calls layers that have weights."""
 
 
 @dataclass(eq=False)
@@ -25,10 +25,10 @@ class Step:
     """One call of a layer that has weights. Values go by the names of their tensors."""
 
     name: str
-    """As its framework calls it."""
+    """The layer's name in its framework."""
     path: str
     weights: dict[str, list[int]]
-    """Their shapes, by the names that a restore gives them."""
+    """The weights' shapes, by the names that a restore gives them."""
     size: int
     """How many numbers its matrices and kernels hold, which no layout changes."""
     magnitude: float
@@ -37,7 +37,7 @@ class Step:
     is_in_attention: bool = False
     epsilon: float | None = None
     activation: str | None = None
-    """One that is fused into the layer. The first output is from before it."""
+    """The activation that is fused into the layer, if any. The first output is from before it."""
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
 
@@ -46,7 +46,7 @@ class Step:
 class Trace:
     layout: str
     resolution: float = 0.0
-    """Of the coarsest floating-point type that the model computed in."""
+    """The precision of the coarsest floating-point type that the model computed in."""
     example: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     """In the order in which they ended."""

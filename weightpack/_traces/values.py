@@ -52,7 +52,7 @@ class Ruler:
         return self._in_best_layout(x.array, y.array)
 
     def unpadded_error(self, x: Value, y: Value) -> float:
-        """One model may pad before a layer, and the other inside it."""
+        """The error without any zero padding, which one model may add before a layer."""
         return self.error(x, y) if x.size == y.size else self.error_within_borders(x, y)
 
     def error_within_borders(self, x: Value, y: Value) -> float:
@@ -102,7 +102,7 @@ class Ruler:
 
 
 def _layouts(x: Array, y: Array) -> Iterator[tuple[Array, Array]]:
-    """Each way to turn one so that it may be the other. One with more axes may be split up."""
+    """Each order of axes in which one array could match the other, as a pair to compare."""
     x, y = sorted((x, y), key=np.ndim)
     orders = permutations(range(y.ndim)) if y.ndim <= _MOST_AXES else [tuple(range(y.ndim))]
     for turned in map(y.transpose, orders):

@@ -116,12 +116,9 @@ def checked_state(packed: Array, where: str) -> dict[str, Any]:
         raise damaged(where, "expected a layer's own state")
     for name, data in state.get("assets", {}).items():
         path = PurePosixPath(str(name))
-        if (
-            path.is_absolute()
-            or ".." in path.parts
-            or {*"\\:\0"} & {*str(name)}
-            or not isinstance(data, bytes)
-        ):
+        if not isinstance(data, bytes):
+            raise damaged(where, f"expected bytes as its asset {name!r}")
+        if path.is_absolute() or ".." in path.parts or {*"\\:\0"} & {*str(name)}:
             raise damaged(where, f"its asset {name!r} would lie outside its folder")
     return state
 

@@ -79,7 +79,7 @@ class Live(Target):
                     self.spellings[part.name] = []
 
     def _weights_by_path(self) -> dict[str, str]:
-        """Each weight by every unambiguous ending of its path: an optimizer may see a subtree."""
+        """Each weight by every clear ending of its path: an optimizer may see a subtree."""
         keys = {name: self.leaves[name][1].keys for name in self.contents.named("weight")}
         found: dict[str, str] = {}
         for start in reversed(range(max(map(len, keys.values()), default=0))):
@@ -93,7 +93,7 @@ class Live(Target):
         return found
 
     def snapshot(self) -> Contents:
-        """A copy of every value. It records scheduled rates too, though they can't be assigned."""
+        """A copy of every value, with scheduled rates too, though they can't be assigned."""
         for owner, trainer in self.trainers.items():
             self.contents.hyperparameters[owner] |= _numbers(trainer.scheduled)
         self._join_alike()

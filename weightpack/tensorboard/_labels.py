@@ -29,7 +29,7 @@ def tsv(labels: Any, count: int) -> str:
 
 
 def _cell(text: str) -> str:
-    """There is no quoting, and a blank line would be dropped."""
+    """A label made safe for TensorBoard's TSV, which has no quoting and drops blank lines."""
     text = _BREAKS_A_ROW.sub(lambda match: repr(match[0])[1:-1], text)
     return text if text.replace("\ufeff", "").strip() else "(blank)"
 

@@ -150,7 +150,7 @@ class Live(Target):
         return super().snapshot()
 
     def _add_counter(self, owner: str) -> None:
-        """Replaces the parameters' step counters with one, if they agree, as other frameworks have."""
+        """Merges the parameters' step counters if they agree, since other frameworks have one."""
         trainer, live = self.trainers[owner], self.contents
         counters = [n for n, key in trainer.keys.items() if key == "step" and n not in self.packed]
         steps = {int(live.tensors[name].read()) for name in counters} if trainer.keys else {0}

@@ -37,7 +37,7 @@ _Receipt = tuple[int, int, int]  # payload size, checksum, offset
 
 
 class _Member(Tensor):
-    """Its file is not touched until it is needed, so `ls` reads the header alone."""
+    """A tensor whose file is opened only when needed, so `ls` reads the header alone."""
 
     __slots__ = ("_folder", "_stored", "mappable_by", "name", "offset", "place")
 
@@ -48,7 +48,7 @@ class _Member(Tensor):
         self._folder = folder
         self.name, self.place, self.offset = entry["name"], entry["place"], entry["offset"]
         self.mappable_by: File | None = None
-        """The header, if this tensor may be mapped."""
+        """The header's file if this tensor may be mapped, to check that it is still current."""
         self._stored: Stored | None = None
         if "/" in self.place or "\\" in self.place:
             raise damaged(
@@ -89,7 +89,7 @@ class _Member(Tensor):
         return array
 
     def audit(self) -> None:
-        """We go by the header, but NumPy goes by the preamble."""
+        """Checks that the `.npy` preamble, which NumPy goes by, agrees with our header."""
         file = self.stored().file
         expected = npy.make_preamble(self.dtype, self.shape, self.nbytes)
         if file.peek(0, self.offset) != expected or file.size != self.offset + self.nbytes:
@@ -101,6 +101,7 @@ def read(folder: Location) -> Contents:
     limits.check(file, "the size in bytes", file.size, limits.HEADER_BYTES)
     data = bytes(file.read(0, file.size))
     contents = header.decode(data, folder, "directory", partial(_Member, folder))
+    contents.has_file_per_tensor = True
     members = [tensor for tensor in contents.tensors.values() if isinstance(tensor, _Member)]
     for member in sorted(members, key=lambda member: -member.nbytes)[:_MOST_MAPS]:
         member.mappable_by = file
@@ -127,7 +128,7 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
 
 
 def _write_batch(folder: Location, jobs: list[_Job]) -> list[_Receipt]:
-    """Safe to run twice, as a cluster does after it loses a worker."""
+    """Writes these tensors' files. It is safe to run twice, as after a cluster loses a worker."""
     for _, _, tensor in jobs:
         tensor.announce()
     receipts = []

@@ -207,7 +207,10 @@ def _write_compressed(plan: _Plan, sink: Sink) -> None:
 def _compress(
     builder: _Builder, path: str, tensor: Tensor, shape: Shape, out: GuardedFile
 ) -> tuple[list[Piece], int]:
-    """We run HDF5's filters ourselves, which is faster. Gives the pieces and the checksum."""
+    """Writes one compressed dataset, and gives its pieces and its checksum.
+
+    We run HDF5's filters ourselves, which is faster.
+    """
     dtype = tensor.dtype.on_disk
     if math.prod(shape) <= 1:
         payload = b"".join(map(bytes, tensor.chunks()))

@@ -31,13 +31,13 @@ class Piece(NamedTuple):
 
     offset: int
     size: int
-    """Of the payload's bytes that it holds."""
+    """How many of the payload's bytes it holds."""
     deflated: int = 0
     """Its size in the file if it is shuffled and deflated, and otherwise 0."""
 
 
 def encode(pieces: Sequence[Piece], read: Callable[[int, int], Bytes], end: int) -> bytes:
-    """`pieces` has the header's, and then the tensors' in the header's order."""
+    """The index's bytes. `pieces` has the header's first, then the tensors' in its order."""
     rows = b"".join(_ROW.pack(*piece) for piece in pieces)
     crc = crc32c(rows)
     for gap in _structure(pieces, end):
@@ -46,7 +46,7 @@ def encode(pieces: Sequence[Piece], read: Callable[[int, int], Bytes], end: int)
 
 
 def read(file: File) -> Contents | None:
-    """None if the file has no index, or one that is out of date."""
+    """The contents, by way of the index. None if the file has none, or it is out of date."""
     pieces = _pieces(file)
     if not pieces:
         return None
@@ -133,7 +133,7 @@ class _Chunked(Tensor):
         return checked(map(self._unpacked, self.pieces), self.checksum, self)
 
     def _unpacked(self, piece: Piece) -> Bytes:
-        """A chunk at the edge of a dataset is padded, and its values come first."""
+        """One chunk's values, without the padding that a chunk at a dataset's edge has."""
         packed, itemsize = self.file.read(piece.offset, piece.deflated), self.dtype.on_disk.itemsize
         data = deflate.inflate(deflate.inflater(framed=True), packed, CHUNK_BYTES, self)
         if len(data) < piece.size or len(data) % itemsize or piece.size % itemsize:

@@ -50,7 +50,7 @@ class SparseFile(io.RawIOBase):
 
 
 class GuardedFile(io.RawIOBase):
-    """Keeps a full disk from the HDF5 library, which can crash when it fails to close a file."""
+    """Hides write errors from the HDF5 library, which can crash on them, to raise them later."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream

@@ -135,7 +135,7 @@ def _check(header: dict[str, Any], key: str, compute: Callable[[], str], where: 
 
 
 def _checksum(fields: dict[str, Any], entries: Iterable[Entry]) -> str:
-    """Over values, not text, so that other line ends and unknown fields do no harm."""
+    """The header's checksum. It covers values, so line ends and unknown fields do no harm."""
     rows = [list(map(entry.get, _ENTRY_FIELDS)) for entry in entries]
     return _digest([list(map(fields.get, _FIELDS)), rows])
 
@@ -192,7 +192,7 @@ def note_in(fields: Entry, where: object) -> Note:
 
 
 def layout_in(fields: Entry) -> Layout | None:
-    """One that a later version adds is unknown to us."""
+    """The stated layout. None if there is none, or it is one that a later version added."""
     return next((layout for layout in LAYOUTS if layout == fields.get("layout")), None)
 
 

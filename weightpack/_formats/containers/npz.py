@@ -47,7 +47,7 @@ class Pointer(NamedTuple):
     header_size: int
     file_size: int
     frame_crc: int
-    """Of what ZIP and NumPy put around the payloads."""
+    """The checksum of the frame: all that ZIP and NumPy put around the payloads."""
 
     def encode(self) -> bytes:
         return b"weightpack %020d %020d %020d %010d" % self
@@ -87,7 +87,7 @@ def read(file: File, pointer: Pointer) -> Contents:
 
 
 def _check_frame(file: File, pointer: Pointer, payloads: list[tuple[int, int]]) -> None:
-    """We go by the header, but `np.load` goes by the frame."""
+    """Checks the ZIP and NumPy structure, which we skip but `np.load` depends on."""
     crc = position = 0
     for offset, size in (
         *payloads,

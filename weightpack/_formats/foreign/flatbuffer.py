@@ -21,7 +21,7 @@ _MOST_PASSES = 16
 
 
 class _Structure:
-    """Tables may share what they point to, so a small file could keep us reading for ever."""
+    """Reads a file's tables, within a budget, since shared offsets could make that endless."""
 
     def __init__(self, file: File) -> None:
         self.file, self._spent = file, 0

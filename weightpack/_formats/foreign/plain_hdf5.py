@@ -43,7 +43,7 @@ class Region(NamedTuple):
 
 
 class Dataset(Tensor):
-    """Chunked, compressed or otherwise laid out so that only the library can read it."""
+    """A dataset that only the HDF5 library can read, such as a chunked or compressed one."""
 
     __slots__ = ("path", "region")
 
@@ -82,7 +82,7 @@ class Dataset(Tensor):
 
 
 def follows_user_block(head: bytes) -> bool:
-    """MATLAB and others put a block of their own first. So does tar, and that is no HDF5 file."""
+    """Whether HDF5 starts after a user block, as in MATLAB's files, and this is no tar file."""
     return head[257:262] != b"ustar" and any(head.startswith(MAGIC, at) for at in (512, 1024, 2048))
 
 

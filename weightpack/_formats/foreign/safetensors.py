@@ -6,18 +6,16 @@ keeps the weightpack header there, so that roles and checksums survive.
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from weightpack._core import dtypes, limits, plain_json
 from weightpack._core.contents import Contents, Layout
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged, some, warn
-from weightpack._core.tensor import Bytes, Tensor, bytes_of
+from weightpack._core.tensor import Tensor
 from weightpack._formats.containers import header
+from weightpack._formats.foreign.packed_bits import Unpacked
 from weightpack._formats.payloads import Stored, WriteOptions, check_within_files, pour
 from weightpack._storage import File, Location
 
@@ -34,23 +32,6 @@ _DTYPES = {code: dtypes.BY_NAME[name] for name, code in _CODES.items()}
 _FOUR_BITS = "F4"
 _LAYOUTS: dict[str, Layout] = {"pt": "torch", "tf": "tf", "flax": "flax"}
 _FORMATS = {layout: word for word, layout in _LAYOUTS.items()}
-
-
-class _Nibbles(Tensor):
-    """Two elements to a byte, the low half first. A payload gives each a byte of its own."""
-
-    __slots__ = ("stored",)
-
-    def __init__(self, stored: Stored, shape: Shape) -> None:
-        super().__init__(dtypes.BY_NAME["float4_e2m1fn"], shape)
-        self.stored = stored
-
-    def announce(self) -> None:
-        self.stored.announce()
-
-    def chunks(self) -> Iterator[Bytes]:
-        for pairs in self.stored.values():
-            yield bytes_of(np.stack([pairs & 0x0F, pairs >> 4], axis=-1))
 
 
 def matches(head: bytes) -> bool:
@@ -75,7 +56,8 @@ def read(file: File) -> Contents:
     layout = _LAYOUTS.get(metadata.get("format", ""))
     plain = Contents(dict(tensors), format="plain safetensors", metadata=metadata, layout=layout)
     for name in (name for name, fields in index.items() if fields["dtype"] == _FOUR_BITS):
-        plain.tensors[name] = _Nibbles(tensors[name], tuple(index[name]["shape"]))
+        dtype, shape = dtypes.BY_NAME["float4_e2m1fn"], tuple(index[name]["shape"])
+        plain.tensors[name] = Unpacked(tensors[name], 4, dtype, shape)
     return plain if ours is None else _with_header(plain, ours, file, tensors)
 
 

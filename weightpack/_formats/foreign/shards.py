@@ -30,13 +30,14 @@ def read(index: File) -> Contents:
     tensors: dict[str, Tensor] = {}
     layer_names: dict[str, str] = {}
     parts: list[Contents] = []
-    is_keras = False
+    is_keras = is_torch = False
     for name, expected in files.items():
         file = _shard(index, name, expected)
         diagnosis.refuse_placeholder(file)
         if part := _flat(file):
             parts.append(part)
             found = part.tensors
+            is_torch |= not _is_safetensors(file)
         else:
             region, is_keras = plain_hdf5.Region(file, 0, file.size), True
             with region.opened() as root:
@@ -50,7 +51,6 @@ def read(index: File) -> Contents:
         raise damaged(index, f"it lists {some(absent)}, which none of its shards holds")
     if is_keras:
         return weights_h5.describe(tensors, layer_names)
-    is_torch = any(part.format == torch_files.FORMAT for part in parts)
     contents = Contents(tensors, format=torch_files.FORMAT if is_torch else "plain safetensors")
     contents.has_checksums = is_torch and all(part.has_checksums for part in parts)
     for part in parts:
@@ -62,9 +62,12 @@ def read(index: File) -> Contents:
 
 
 def _flat(file: File) -> Contents | None:
-    """A shard whose tensors have the names that the index lists."""
-    is_safetensors = safetensors.matches(file.peek(0, 16))
-    return safetensors.read(file) if is_safetensors else torch_files.read(file)
+    """Reads a safetensors or PyTorch shard. None for any other, such as one of Keras's."""
+    return safetensors.read(file) if _is_safetensors(file) else torch_files.read(file)
+
+
+def _is_safetensors(file: File) -> bool:
+    return safetensors.matches(file.peek(0, 16))
 
 
 def _shard(index: File, name: str, expected: set[str]) -> File:

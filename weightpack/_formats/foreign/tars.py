@@ -68,7 +68,7 @@ def _compression(head: bytes) -> str | None:
 
 
 def _is_tar(head: bytes) -> bool:
-    """By the checksum of the first header, since the oldest form has no magic number."""
+    """Whether this is a tar header. The oldest form has no magic number, only a checksum."""
     stated = re.fullmatch(rb" *([0-7]+)[ \0]*", head[148:156])
     total = sum(head[:148]) + sum(b" " * 8) + sum(head[156:_BLOCK])
     return head[257:262] == b"ustar" or bool(stated and int(stated[1], 8) == total)
@@ -138,7 +138,7 @@ class _Forward(io.RawIOBase):
 
 
 class _Headers:
-    """What tarfile reads from. It would take in an extended header of any size."""
+    """The file for tarfile to read, with a limit on the size of extended headers."""
 
     def __init__(self, file: File) -> None:
         self._file, self._stream = file, file.stream()

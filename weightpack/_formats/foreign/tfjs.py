@@ -34,7 +34,7 @@ _MOST_HELD_OPEN = 64
 
 
 class _Group(File):
-    """Its shards as one file."""
+    """A group's shards, read as one file."""
 
     def __init__(self, manifest: File, shards: list[File]) -> None:
         self.location, self._shards = manifest.location, shards
@@ -59,7 +59,7 @@ class _Group(File):
         return self.misfit(f"at least {expected:,}")
 
     def misfit(self, expected: str) -> DamagedError:
-        """All shards but the last have one size as a rule, so those of a rare size come first."""
+        """The error for a wrong total size. It lists odd-sized shards first, as suspects."""
         counts = Counter(shard.size for shard in self._shards)
         shards = sorted(self._shards, key=lambda shard: -counts[shard.size])[::-1]
         sizes = some([f"{shard.location.name}: {shard.size:,}" for shard in shards])
@@ -78,7 +78,7 @@ class _Group(File):
 
 
 class _Dequantized(Tensor):
-    """As in JavaScript, the sum is in float64, and a half is rounded up."""
+    """Quantized values, restored as JavaScript does: in float64, with halves rounded up."""
 
     def __init__(self, stored: Stored, dtype: DType, affine: tuple[float, float] | None) -> None:
         super().__init__(dtype, stored.shape)

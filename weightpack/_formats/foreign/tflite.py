@@ -24,6 +24,7 @@ from weightpack._core.tensor import (
     split_strings,
 )
 from weightpack._formats.foreign.flatbuffer import Table
+from weightpack._formats.foreign.packed_bits import Unpacked
 from weightpack._formats.payloads import Stored
 from weightpack._storage import File
 
@@ -49,7 +50,7 @@ _BATCH = 1 << 17  # elements, so that their float64 copies stay small
 
 
 class _Refused(Tensor):
-    """It can be listed or left out, so that the rest of the model is still of use."""
+    """A tensor that we can't read. It can be listed or left out, so the rest is still of use."""
 
     def __init__(self, data: Stored, dtype: DType, shape: Shape, problem: str) -> None:
         super().__init__(dtype, shape)
@@ -60,25 +61,6 @@ class _Refused(Tensor):
 
     def chunks(self) -> Iterator[Bytes]:
         raise UnsupportedError(self.message)
-
-
-class _Unpacked(Tensor):
-    """Several elements to a byte, the lowest bits first. A payload gives each a byte."""
-
-    def __init__(self, data: Stored, dtype: DType, shape: Shape) -> None:
-        super().__init__(dtype, shape)
-        self.data = data
-
-    def announce(self) -> None:
-        self.data.announce()
-
-    def chunks(self) -> Iterator[Bytes]:
-        bits, left = _PACKED_BITS[self.dtype.name], self.nbytes
-        for packed in self.data.values():
-            fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
-            elements = np.stack(fields, axis=-1).ravel()[:left]
-            left -= len(elements)
-            yield bytes_of(elements)
 
 
 class _Strings(Computed):
@@ -234,7 +216,7 @@ def _numbers(data: Stored, dtype: DType, shape: Shape) -> Tensor:
         problem = f"expected {size:,} bytes for {dtype.name} {shape}, found {data.nbytes:,}"
         raise damaged(data, problem)
     if dtype.name in _PACKED_BITS:
-        return _Unpacked(data, dtype, shape)
+        return Unpacked(data, _PACKED_BITS[dtype.name], dtype, shape)
     return Stored(data.file, data.offset, data.name, dtype, shape)
 
 
@@ -275,7 +257,7 @@ def _levels(sparsity: Table, shape: Shape, data: Stored) -> list[_Level]:
     steps += [(block[axis], strides[axis]) for axis in blocked]
 
     def indices(table: Table, field: int) -> Stored:
-        """A union, whose type is in the field before it."""
+        """The vector in a union field, whose type is in the field before it."""
         dtype, holder = _INDEX_DTYPES.get(table.integer(field - 1, "B")), table.table(field)
         if dtype is None or holder is None:
             raise misfit

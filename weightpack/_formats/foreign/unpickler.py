@@ -42,7 +42,7 @@ class Ordered(dict[Any, Any]):
 
 @contextmanager
 def parsing(where: object) -> Iterator[None]:
-    """Any value in a pickle may be of any type, so code that takes one apart runs in here."""
+    """Reports errors in its block as a damaged pickle, whose values may be of any type."""
     try:
         yield
     except WeightpackError:
@@ -125,7 +125,7 @@ def run(
 
 
 def as_bytes(data: Any) -> bytes:
-    """Python 2 had `str` for them. Python 3 writes them for it as a call that encodes one."""
+    """Pickled bytes in any form: as they are, as Python 2's `str`, or as a call to `encode`."""
     if isinstance(data, Call) and data.name in ("encode", "bytes"):
         data = data.arguments[0] if data.arguments else b""
     if not isinstance(data, str | bytes | bytearray):
@@ -153,7 +153,7 @@ def _items(flat: list[Any]) -> dict[Any, Any]:
 
 
 def _key(key: Any, is_part: bool = False) -> Any:
-    """One that is quick to hash and to spell, as a nest of shared tuples is not."""
+    """A dict key that is quick to hash and to print, as a nest of shared tuples is not."""
     if isinstance(key, int) and key.bit_length() > 64:
         return hex(key)
     if key is None or isinstance(key, str | bytes | int | float):

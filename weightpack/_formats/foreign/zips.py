@@ -126,7 +126,10 @@ def read_npz(file: File, members: dict[str, ZipMember]) -> Contents:
 
 
 def _check_end_record(file: File) -> int:
-    """`zipfile` forgives a cut comment and a wrong count, and either may mean lost data."""
+    """Checks the ZIP end record, and gives the number of members that it states.
+
+    `zipfile` forgives a cut comment and a wrong count, and either may mean lost data.
+    """
     start = max(0, file.size - _END_SIZE - 0xFFFF)
     tail = file.peek(start, file.size - start)
     at = tail.rfind(b"PK\5\6", 0, max(0, len(tail) - _END_SIZE + 4))

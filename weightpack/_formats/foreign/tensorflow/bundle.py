@@ -45,7 +45,7 @@ def data_files(prefix: Location) -> list[Location]:
 
 
 def read(prefix: Location) -> Contents:
-    """An index and its data are of one save if the index is still there once the data is open."""
+    """Reads a checkpoint, and tries again if its index was replaced while the data was opened."""
     for _ in range(_MOST_TRIES):
         index = prefix.plus(".index").open()
         try:
@@ -75,7 +75,13 @@ def _read(prefix: Location, index: File) -> Contents:
     if handles := [name for name, tensor in found.items() if tensor is None]:
         warn(f"{prefix}: left out {some(handles)}: variant tensors, which hold no weights.")
     tensors = {name: tensor for name, tensor in found.items() if tensor is not None}
-    contents = Contents(tensors, format="TensorFlow checkpoint", layout="tf", has_checksums=True)
+    contents = Contents(
+        tensors,
+        format="TensorFlow checkpoint",
+        layout="tf",
+        has_checksums=True,
+        is_tf_checkpoint=True,
+    )
     if bundle.header.weightpack:
         record.apply(bundle.header.weightpack, contents, index)
     return contents

@@ -22,7 +22,7 @@ _Entries = list[tuple[bytes, bytes]]
 
 
 def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
-    """The caller is the only writer of `prefix`."""
+    """Writes the checkpoint and updates the state file. The caller must hold `prefix`'s lock."""
     _check_storable(contents, prefix)
     index, data = prefix.plus(".index"), bundle.data_file(prefix, 0, 1)
     # A reader takes a file at the prefix itself, such as a V1 checkpoint, before an index.
@@ -77,7 +77,7 @@ def _commit(
 def _replace(
     contents: Contents, facts: bytes | None, prefix: Location, earlier: list[Location]
 ) -> None:
-    """Two files can't be renamed at once, so go by way of a data file of another name.
+    """Replaces a checkpoint by way of an interim data file, since two renames are not atomic.
 
     An index may claim more shards than its entries use, and the count is part of the data file's
     name. After each step here the index and the file that it names are one whole checkpoint.
@@ -135,7 +135,7 @@ def _check_storable(contents: Contents, prefix: Location) -> None:
 
 
 def _is_key(name: str) -> bool:
-    """Whether a reader would come back to this name from its bytes."""
+    """Whether the name can be stored as a key and read back the same."""
     try:
         return name[0] != "\0" and messages.text(name.encode(errors="surrogateescape")) == name
     except UnicodeError:

@@ -43,7 +43,7 @@ class _Constant(Tensor):
 
 
 def matches(head: bytes) -> bool:
-    """There is no magic number, but a graph starts with a node's name and then its op."""
+    """Whether this starts as a graph does, with a node's name and op. There is no magic number."""
     try:
         _, position = wire.varint(head, 1, "")
         size, start = wire.varint(head, position + 1, "")
@@ -67,7 +67,7 @@ def read_saved_model(file: File) -> Contents | None:
 
 
 def warn_of_constants(location: Location) -> None:
-    """For a SavedModel with variables, whose graph may hold more weights."""
+    """Warns if a SavedModel with variables also has weights as constants in its graph."""
     with suppress(WeightpackError):  # the variables can be read without it
         file = location.open(hold=False)
         graph = wire.one(wire.one(_whole(file), _META_GRAPHS, file), _GRAPH_DEF, file)

@@ -14,7 +14,7 @@ from weightpack._formats.containers import header
 
 
 def encode(contents: Contents) -> bytes | None:
-    """None if a reader would arrive at the same without it."""
+    """The record's bytes. None if a reader would infer the same facts without it."""
     notes = {name: note for name in contents.tensors if (note := contents.note(name)) != WEIGHT}
     is_mixed = any(note.layout for note in notes.values())
     layout = contents.layout or (None if is_mixed else "tf")

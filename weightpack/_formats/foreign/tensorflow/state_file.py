@@ -51,7 +51,7 @@ class StateFile:
 
     @property
     def latest(self) -> str:
-        """As recorded, so perhaps a path on another machine."""
+        """The latest checkpoint's path as recorded, which may be a path on another machine."""
         return messages.text(self._state.model_checkpoint_path)
 
     def add(self, name: str) -> None:
@@ -77,7 +77,7 @@ class StateFile:
 
     @contextmanager
     def _changing(self) -> Iterator[Any]:
-        """Start from what the file says now, since another writer may have added to it."""
+        """Locks the file and reads it afresh, gives the state to change, and then saves it."""
         with self._location.exclusive():
             self._load()
             yield self._state
@@ -95,7 +95,11 @@ class StateFile:
                 del times[index : index + 1]
 
     def _means_one_of(self, recorded: str, names: Collection[str]) -> bool:
-        """A recorded folder may be stale, so the name decides, but for a namesake below us."""
+        """Whether a recorded path refers to one of these checkpoints in our folder.
+
+        Its folder may be stale, so the name decides, unless it leads to a checkpoint in a
+        subfolder.
+        """
         if base_name(recorded) not in names:
             return False
         folder = self._location.parent

@@ -93,4 +93,10 @@ def _read_tables(files: list[File], origin: Location) -> Contents:
     count = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in tensors.values())
     most = _MOST_VALUES_PER_BYTE * sum(file.size for file in files)
     limits.check(origin, "the number of values that it claims to hold", count, most)
-    return Contents(tensors, format="TensorFlow V1 checkpoint", layout="tf", has_checksums=True)
+    return Contents(
+        tensors,
+        format="TensorFlow V1 checkpoint",
+        layout="tf",
+        has_checksums=True,
+        is_tf_checkpoint=True,
+    )

@@ -78,5 +78,5 @@ def every(message: memoryview, number: int, where: object) -> list[memoryview]:
 
 
 def one(message: memoryview, number: int, where: object) -> memoryview:
-    """An absent field reads as an empty one."""
+    """The last value of a field. An absent field reads as an empty one."""
     return (every(message, number, where) or [memoryview(b"")])[-1]

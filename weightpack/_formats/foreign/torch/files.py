@@ -40,7 +40,7 @@ def is_zip(members: Collection[str]) -> bool:
 
 
 def read(file: File) -> Contents | None:
-    """In either form. Gives None for a file of another kind."""
+    """Reads a PyTorch file in either form. Gives None for a file of another kind."""
     head = file.peek(0, 64)
     if is_legacy(head):
         return read_legacy(file)
@@ -102,7 +102,7 @@ def read_legacy(file: File) -> Contents:
 
 
 class _Start(io.RawIOBase):
-    """As much of a file as its pickles may take up."""
+    """The start of a file as a stream, up to the most that its pickles may take."""
 
     def __init__(self, file: File) -> None:
         self._file, self._position = file, 0
@@ -123,7 +123,7 @@ class _Start(io.RawIOBase):
 
 class _Pickles(io.BufferedReader):
     def read(self, size: int | None = -1, /) -> bytes:
-        """Room is made before anything is read, so a length from the file must be bounded."""
+        """Reads a bounded amount, since room is made first and the size comes from the file."""
         return super().read(min(size or 0, limits.HEADER_BYTES))
 
 

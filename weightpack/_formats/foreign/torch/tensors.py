@@ -104,7 +104,10 @@ class Run(Tensor):
 
     @property
     def _is_direct(self) -> bool:
-        """A checksum covers the whole block, so of many views only the first reads it all."""
+        """Whether we can read just this range, and need not check the whole block first.
+
+        A checksum covers the whole block, so the first of its views to be read checks it all.
+        """
         member = self.block.member
         is_vouched_for = self.block.is_checked and self.nbytes < member.size
         return not member.deflated and (member.crc32 is None or is_vouched_for)

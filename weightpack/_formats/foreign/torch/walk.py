@@ -27,11 +27,11 @@ class Walk:
     def __init__(self, where: str, pickle_size: int, file_size: int) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.marks: dict[str, object] = {}
-        """For PyTorch's own tensors. Names with the same mark are of one tensor."""
+        """A mark for each of PyTorch's own tensors, which is equal for tied names."""
         self.optimizers: dict[str, dict[Any, Any]] = {}
         """The plain values of each optimizer's state_dict, by the prefix of its tensors."""
         self.left_out: dict[str, str] = {}
-        """Why, by name."""
+        """The reason that each tensor was left out, by its name."""
         self.modules: list[str] = []
         """Whole pickled modules that have weights."""
         self._where, self._file_size = where, file_size
@@ -119,7 +119,7 @@ class Walk:
         return f"<{call.function}>"
 
     def _search(self, call: Call, name: str) -> None:
-        """We can't tell what an unknown class makes of its tensors, but can say that it has any."""
+        """Looks inside an object of an unknown class, to report any tensors that are left out."""
         pending: list[Any] = [call]
         has_tensors = has_module = False
         while pending:
