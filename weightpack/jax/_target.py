@@ -100,7 +100,7 @@ class Live(Target):
         return super().snapshot()
 
     def _join_alike(self) -> None:
-        """Makes optimizers of one class and step into one with several groups, as others have it."""
+        """Merges optimizers of one class and step into one with groups, as other frameworks have."""
         live, alike = self.contents, defaultdict(list)
         for owner, trainer in self.trainers.items():
             counts = {live.tensors[p.name].read().item() for p in trainer.parts if p.is_counter}
