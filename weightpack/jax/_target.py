@@ -100,7 +100,7 @@ class Live(Target):
         return super().snapshot()
 
     def _join_alike(self) -> None:
-        """Merges optimizers of one class and step into one with groups, as other frameworks have."""
+        """Merges optimizers of one class and step into one with several groups."""
         live, alike = self.contents, defaultdict(list)
         for owner, trainer in self.trainers.items():
             counts = {live.tensors[p.name].read().item() for p in trainer.parts if p.is_counter}
