@@ -11,10 +11,16 @@ import weightpack as wp
 jax = pytest.importorskip("jax")
 optax = pytest.importorskip("optax")
 flax = pytest.importorskip("flax")
-nn, nnx, jnp = flax.linen, pytest.importorskip("flax.nnx"), jax.numpy
+nn, jnp = flax.linen, jax.numpy
 
 close = partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
 FLAT, STEPS, IMAGE = random(2, 4), random(2, 3, 4), random(2, 5, 5, 4)
+
+
+@pytest.fixture
+def nnx():
+    """It uses private parts of JAX, so it may fail to import beside a newer one."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 @pytest.fixture
@@ -173,7 +179,7 @@ def test_both_biases_of_a_recurrent_layer_count(row):
 
 
 @pytest.mark.parametrize("cell", ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"])
-def test_nnx_cells(cell):
+def test_nnx_cells(nnx, cell):
     row = {"GRUCell": "gru", "SimpleCell": "rnn"}.get(cell, "lstm")
 
     def make(seed):
@@ -198,7 +204,7 @@ def test_a_gru_that_resets_first_is_refused():
         wp.jax.restore(wp.tf.capture(model), variables(around(LAYERS["gru"][0]), STEPS))
 
 
-def test_a_kernel_whose_class_nothing_tells_is_not_guessed(torch):
+def test_a_kernel_whose_class_nothing_tells_is_not_guessed(torch, nnx):
     model = torch.nn.ModuleDict({"layer": torch.nn.ConvTranspose2d(4, 4, 2)})
     net = around(partial(nn.ConvTranspose, 4, (2, 2), padding="VALID"))
     params, source = variables(net, IMAGE), model.state_dict()
@@ -252,17 +258,16 @@ def test_shapes_alone_will_do_as_the_target():
     assert_equal_trees(found[:2], trained)
 
 
-class Dropped(nnx.Module):
-    def __init__(self, seed):
-        rngs = nnx.Rngs(seed)
-        self.fc, self.norm = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+def test_nnx_training_goes_on_with_the_same_dropout(nnx, tmp_path):
+    class Dropped(nnx.Module):
+        def __init__(self, seed):
+            rngs = nnx.Rngs(seed)
+            self.fc, self.norm = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
 
-    def __call__(self, x):
-        return self.dropout(self.norm(self.fc(x)))
+        def __call__(self, x):
+            return self.dropout(self.norm(self.fc(x)))
 
-
-def test_nnx_training_goes_on_with_the_same_dropout(tmp_path):
     def make(seed):
         model = Dropped(seed)
         return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
