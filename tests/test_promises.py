@@ -9,19 +9,27 @@ from itertools import takewhile
 import numpy as np
 import pytest
 from helpers import ROOT, RUN
-from manual import run_examples
+from manual import EXAMPLE, run_examples, text_of
 
 import weightpack as wp
 
 FIRST = ROOT / "fixtures" / "v1"
+REMOTE_PAGE = FIRST / "examples" / "remote.md"
+LOCAL_PAGES = sorted(set(FIRST.glob("examples/*.md")) - {REMOTE_PAGE})
 PROMISED = json.loads((FIRST / "interface.json").read_text())
 RECORDER = runpy.run_path(str(ROOT / "fixtures" / "make_promises.py"))
 
 
-@pytest.mark.parametrize("page", sorted(FIRST.glob("examples/*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", LOCAL_PAGES, ids=lambda page: page.name)
 def test_its_examples_pass_unchanged(page, tmp_path, monkeypatch):
     shutil.copytree(RUN, tmp_path / "run")
     run_examples(page, tmp_path, monkeypatch)
+
+
+def test_its_remote_examples_are_still_in_the_manual():
+    """They are slow, so they run only once, as a part of that page."""
+    today = EXAMPLE.findall(text_of(ROOT / "docs" / "guides" / "remote-storage.md"))
+    assert set(EXAMPLE.findall(text_of(REMOTE_PAGE))) <= set(today)
 
 
 @pytest.mark.parametrize("module", PROMISED["modules"])
