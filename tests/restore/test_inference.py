@@ -294,6 +294,16 @@ def test_variables_with_no_names(order, tmp_path):
         np.testing.assert_allclose(each(VECTORS).detach(), expected, atol=1e-4)
 
 
+def test_norms_that_come_before_their_layers_are_not_shifted(tmp_path):
+    names = ["n0", "f0", "n1", "f1", "n2"]
+    scopes = counted("n0 n1 n2", "layer_norm") | counted("f0 f1")
+
+    def build():
+        return Chain({n: nn.LayerNorm(4) if n[0] == "n" else nn.Linear(4, 4) for n in names})
+
+    ported(build, scopes, tmp_path, example=VECTORS)
+
+
 def test_into_flax():
     linen, jax = pytest.importorskip("flax.linen"), pytest.importorskip("jax")
     old = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)))

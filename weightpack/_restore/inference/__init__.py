@@ -152,7 +152,7 @@ class _Inference:
 
     def _advanced(self, pools: list[Pool], fit: Fit) -> list[Pool] | None:
         """One step by what depends on the known pairs. None if nothing more can be told."""
-        neighbours = Neighbours(self._pairs, self._order.before)
+        neighbours = Neighbours(self._all, self._pairs, self._order.before)
         parts = [neighbours.divide(pool) for pool in pools]
         if any(parts):
             both = zip(parts, pools, strict=True)

@@ -135,23 +135,27 @@ def by_keys(pool: Pool, their_key: Key, our_key: Key) -> list[Pool]:
 class Neighbours:
     """Tells layers apart by the pairs that are known already."""
 
-    def __init__(self, pairs: Pairs, before: Mapping[Candidate, Candidate]) -> None:
+    def __init__(self, layers: Pool, pairs: Pairs, before: Mapping[Candidate, Candidate]) -> None:
         """`before` has the layer that runs before each of ours."""
         self._before = before
-        self._theirs = _Relatives((theirs, ours) for ours, theirs in pairs.items())
-        self._ours = _Relatives((ours, ours) for ours in pairs)
-        self._links = [_linked(pairs, key) for key in (_family, _family_and_last_number)]
+        self._theirs = _Relatives(layers.theirs, zip(pairs.values(), pairs, strict=True))
+        self._ours = _Relatives(layers.ours, zip(pairs, pairs, strict=True))
+        self._links = [_linked(pairs, key) for key in (_family, _place_in_block)]
 
     def divide(self, pool: Pool) -> list[Pool]:
-        keys: list[tuple[Key, Key]] = [(self._theirs.of, self._ours.of), *self._links]
-        if pool.ours[0].is_norm:  # it follows the layer before it
-            keys.insert(0, (self._theirs.of, lambda each: frozenset([self._before.get(each)])))
+        keys = list(self._links)
+        # A norm without a layer to follow could close a circle in which all the others are shifted.
+        if pool.ours[0].is_norm and all(
+            len(self._theirs.of_norm(each)) == 1 for each in pool.theirs
+        ):
+            ways: list[Key] = [lambda each: frozenset([self._before.get(each)]), self._ours.of_norm]
+            keys[:0] = [(self._theirs.of_norm, way) for way in ways]
         divisions = (by_keys(pool, *each) for each in keys)
         return next(filter(None, divisions), None) or self._by_scopes(pool)
 
     def _by_scopes(self, pool: Pool) -> list[Pool]:
-        theirs = grouped(pool.theirs, self._theirs.in_scope)
-        ours = grouped(pool.ours, self._ours.in_scope)
+        theirs = grouped(pool.theirs, self._theirs.scope_of)
+        ours = grouped(pool.ours, self._ours.scope_of)
         return _cut(pool, [Pool(theirs[key], ours[key]) for key in theirs if key and key in ours])
 
 
@@ -168,36 +172,41 @@ def _family(candidate: Candidate) -> Hashable:
     return candidate.name.family
 
 
-def _family_and_last_number(candidate: Candidate) -> Hashable:
-    """The last number is often a layer's place in its block."""
-    return candidate.name.family, sum(candidate.name.numbers, ())[-1:]
+def _place_in_block(candidate: Candidate) -> Hashable:
+    """The family, and all its numbers but the first, which tells the block."""
+    return candidate.name.family, sum(candidate.name.numbers, ())[1:]
 
 
 class _Relatives:
     """For a layer, the known pairs that are nearest to it in one side's tree of names."""
 
-    def __init__(self, known: Iterable[tuple[Candidate, Candidate]]) -> None:
+    def __init__(self, side: list[Candidate], known: Iterable[tuple[Candidate, Candidate]]) -> None:
+        """`known` has each paired layer of this side, and the target's layer of that pair."""
         found: dict[Hashable, list[Candidate]] = {}
         self._siblings: dict[Hashable, Candidate] = {}
         for member, pair in known:
-            name = member.name
-            siblings = [] if member.is_norm else _sibling_keys(name)
+            siblings = [] if member.is_norm else _sibling_keys(member.name)
             self._siblings |= dict.fromkeys(siblings, member)
-            for key in (*siblings, *_scopes(name), name.components):
+            for key in (*siblings, *_scopes(member.name), member.name.components):
                 found.setdefault(key, []).append(pair)
         self._found = {key: frozenset(pairs) for key, pairs in found.items()}
+        self._sizes = Counter(scope for each in side for scope in _scopes(each.name))
 
-    def of(self, candidate: Candidate) -> Hashable:
-        keys = _sibling_keys(candidate.name) if candidate.is_norm else []
-        # A norm belongs to the layer before it, so a later one with its number is a coincidence.
-        siblings = [k for k in keys if not runs_before(candidate, self._siblings.get(k, candidate))]
-        return self._first(siblings) or self.in_scope(candidate)
+    def of_norm(self, norm: Candidate) -> frozenset[Candidate]:
+        siblings = (key for key in _sibling_keys(norm.name) if key in self._siblings)
+        keys = [key for key in siblings if _may_follow(norm, self._siblings[key])]
+        return next(filter(None, map(self._found.get, (*keys, *_scopes(norm.name)))), frozenset())
 
-    def in_scope(self, candidate: Candidate) -> Hashable:
-        return self._first(_scopes(candidate.name))
+    def scope_of(self, candidate: Candidate) -> Hashable:
+        """Equal for two scopes that have the same known pairs, and as many layers in all."""
+        scopes = (scope for scope in _scopes(candidate.name) if scope in self._found)
+        return next(((self._found[scope], self._sizes[scope]) for scope in scopes), None)
 
-    def _first(self, keys: list[Hashable]) -> Hashable:
-        return next((self._found[key] for key in keys if key in self._found), None)
+
+def _may_follow(norm: Candidate, layer: Candidate) -> bool:
+    """The same number is a coincidence if the layer runs later, or if their words conflict."""
+    ours, theirs = (telling(frozenset(each.name.last.words)) for each in (norm, layer))
+    return not runs_before(norm, layer) and (ours <= theirs or theirs <= ours)
 
 
 def _sibling_keys(name: Name) -> list[Hashable]:
