@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 from weightpack import names
-from weightpack._archive import Archive
+from weightpack._archive import Archive, Source
 from weightpack._core import layouts, state_dicts
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import WEIGHT, Contents, Layout
@@ -16,10 +16,7 @@ from weightpack._core.errors import UsageError
 from weightpack._edits.merge import merge
 from weightpack._formats import detection, resolving
 from weightpack._formats.foreign.tensorflow import state_file
-from weightpack._storage import GivenLocation, Location, PathLike, Readable, StorageOptions, locate
-
-OneSource: TypeAlias = "PathLike | Readable | Mapping[str, Any]"
-Source: TypeAlias = "OneSource | Sequence[OneSource]"
+from weightpack._storage import GivenLocation, Location, StorageOptions, locate
 
 
 class Opener:

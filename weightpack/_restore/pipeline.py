@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from weightpack._archive import Source as Given
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import WeightpackError, some
 from weightpack._layouts.layers import split_path
-from weightpack._opening import Source as Given
 from weightpack._opening import opened
 from weightpack._optimizers.state import states
 from weightpack._restore import (
