@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,7 +18,9 @@ from weightpack._core.errors import UsageError, WeightpackError
 from weightpack._opening import opened
 from weightpack._runs.steps import Steps, steps_of
 from weightpack._storage import StorageOptions, locate
-from weightpack._traces import comparison, trace
+
+if TYPE_CHECKING:
+    from weightpack._traces.comparison import TraceDiff
 
 _STEPS_WITH_METRICS = 5
 
@@ -162,6 +164,8 @@ def diff(
     Example:
       weightpack diff run/ model.npz --atol 1e-6
     """
+    from weightpack._traces import comparison, trace  # which the other commands need not wait for
+
     with opened(a, storage_options) as first, opened(b, storage_options) as second:
         if trace.INDEX in first.tensors and trace.INDEX in second.tensors:
             rtol = comparison.RTOL if rtol is None else rtol
@@ -181,7 +185,7 @@ def diff(
     return 0 if result.equal else 1
 
 
-def _show_traces(result: comparison.TraceDiff, as_json: bool) -> int:
+def _show_traces(result: "TraceDiff", as_json: bool) -> int:
     if as_json:
         layers = [row._asdict() for row in result.layers]
         output.as_json(plain_json.pack(asdict(result) | {"layers": layers}))

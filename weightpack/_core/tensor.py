@@ -65,6 +65,10 @@ class Tensor(ABC):
             target[position : position + len(chunk)] = chunk
             position += len(chunk)
 
+    def reread_into(self, target: memoryview) -> None:
+        """`read_into`, just after `check` has passed. It may leave out a second checksum."""
+        self.read_into(target)
+
     def map(self) -> Array:
         """A read-only, unchecked view of the file where that is possible, or else `read()`."""
         return self.read()

@@ -62,10 +62,13 @@ class Stored(Tensor):
         self.file.announce(self.offset, self.nbytes)
 
     def chunks(self) -> Iterator[Bytes]:
+        return self._chunks(CHUNK_BYTES)
+
+    def _chunks(self, size: int) -> Iterator[Bytes]:
         self._require()
-        buffer = memoryview(bytearray(min(self.nbytes, CHUNK_BYTES)))
+        buffer = np.empty(min(self.nbytes, size), np.uint8).data
         read_into, crc = self._reader(), 0
-        for start in range(0, self.nbytes, CHUNK_BYTES):
+        for start in range(0, self.nbytes, size):
             chunk = buffer[: self.nbytes - start]
             read_into(self.offset + start, chunk)
             crc = crc32c(chunk, crc)
@@ -83,6 +86,17 @@ class Stored(Tensor):
             read_into(self.offset + start, chunk)
             crc = crc32c(chunk, crc)
         check_crc(self, self.checksum, crc)
+
+    def check(self) -> None:
+        self.file.settle()  # so that `reread_into` notices any rewrite from now on
+        for _ in self._chunks(CHUNK_BYTES // 2):  # which fits the cache better, and is faster
+            pass
+
+    def reread_into(self, target: memoryview) -> None:
+        if self.file.location.is_local:
+            self.file.read_into(self.offset, target)
+        else:
+            self.read_into(target)
 
     def map(self) -> Array:
         self._require()

@@ -233,7 +233,7 @@ def _is_plain_memory(value: Any) -> bool:
 def _fill(value: Any, tensor: Tensor) -> None:
     """Reads a tensor straight into a parameter's memory, with no copy in between."""
     flat = value.view(-1)
-    tensor.read_into(flat.view(torch.uint8).numpy().data)
+    tensor.reread_into(flat.view(torch.uint8).numpy().data)
     flat[:0].zero_()  # tells autograd that the values have changed
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from weightpack._core import plain_json
 from weightpack._core.errors import WeightpackError, warn
-from weightpack._layouts import keras_classes
 from weightpack._optimizers import families
 from weightpack._optimizers.state import ACCUMULATION
 from weightpack._roles import class_counters, kinds
@@ -101,6 +100,8 @@ def described(layer: Any, path: str, version: Any) -> tuple[str | None, dict[str
     while dig(layer, "class_name") in _WRAPPERS:
         keys = ["backward_layer"] * is_backward + ["layer", "cell"]
         layer = next(filter(None, (dig(layer, "config", key) for key in keys)), None)
+    from weightpack._layouts import keras_classes  # slow to import, and `ls` has no use for it
+
     return keras_classes.described(
         [str(dig(layer, "class_name"))],
         lambda key: dig(layer, "config", key),

@@ -17,7 +17,6 @@ from weightpack._formats.foreign import unpickler, zips
 from weightpack._formats.foreign.torch.tensors import Block, Storage, storage_dtype
 from weightpack._formats.foreign.torch.walk import Walk
 from weightpack._formats.payloads import ZipMember
-from weightpack._roles import torch_files
 from weightpack._storage import File
 
 FORMAT = "PyTorch"
@@ -155,6 +154,8 @@ def _describe(root: Any, file: File, pickle_size: int) -> Contents:
     walk, name = Walk(str(file), pickle_size, file.size), file.location.name
     metadata = walk.metadata(root, lone_name=name.rpartition(".")[0] or name)
     contents = Contents(walk.tensors, format=FORMAT, layout="torch", metadata=metadata)
+    from weightpack._roles import torch_files  # imported late, to keep the command quick to start
+
     torch_files.describe(contents, walk.optimizers, walk.marks)
     if walk.modules and not any(map(torch_files.is_modules, contents.named("weight"))):
         place = "".join(f"[{key!r}]" for key in walk.modules[0].split("/") if key)
