@@ -1,7 +1,7 @@
 """Extras, hyperparameters, several optimizers and resizing, judged by the next training steps."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -99,6 +99,14 @@ def test_an_extra_that_rejects_its_state_is_refused():
     with refused("this Linear rejects"):
         wp.torch.restore(saved, model, extra={"average": average})
     assert bits(average) == before
+
+
+def test_a_window_of_recent_losses_stays_bounded():
+    model, progress = nn.Linear(1, 1), {}
+    saved = wp.torch.capture(model, extra={"progress": {"recent": deque([1.0, 2.0], maxlen=2)}})
+    wp.torch.restore(saved, model, extra={"progress": progress})
+    progress["recent"].append(3.0)
+    assert list(progress["recent"]) == [2.0, 3.0]
 
 
 def test_a_number_is_no_extra():

@@ -24,6 +24,7 @@ _SEQUENCES: dict[str, Callable[..., Any]] = {
     "tuple": tuple,
     "set": set,
     "deque": deque,
+    "window": lambda items: deque((found := list(items))[1:], maxlen=found[0]),
 }
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 _ARRAYS: dict[str, Callable[[Array], Any]] = {
@@ -56,6 +57,8 @@ def pack(value: Any, where: str) -> InMemory:
         if isinstance(item, Mapping):
             form = type(item).__name__ if type(item) in _MAPPINGS.values() else "dict"
             return [form, [[encoded(k, depth + 1), encoded(v, depth + 1)] for k, v in item.items()]]
+        if isinstance(item, deque) and item.maxlen is not None:
+            return ["window", [item.maxlen, *(encoded(each, depth + 1) for each in item)]]
         if isinstance(item, list | tuple | set | deque):
             form = next(
                 name for name in _SEQUENCES if name in (c.__name__ for c in type(item).__mro__)
@@ -97,5 +100,5 @@ def unpack(packed: Array, where: object) -> Any:
 
     try:
         return decoded(json.loads(data[8:end]))
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise damaged(where, f"expected packed values ({error!s:.100})") from None
