@@ -126,6 +126,8 @@ def test_a_sequential_container_needs_no_example(tmp_path):
 def test_names_that_count_from_another_start_do_not_shift_the_layers(tmp_path):
     scopes = {f"layer_{n + 1}": f"layer_{n}" for n in range(4)}
     ported(lambda: linears(" ".join(scopes)), scopes, tmp_path)
+    scoped = {ours: f"net/{theirs}" for ours, theirs in scopes.items()}
+    ported(lambda: linears(" ".join(scopes)), scoped, tmp_path, rename={"net": ""})
 
 
 def test_numbers_count_wherever_they_stand_in_a_name(tmp_path):

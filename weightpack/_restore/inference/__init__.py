@@ -4,8 +4,10 @@ Layers whose shapes fit one another form a pool. Words, neighbours and order the
 to pairs, the surest evidence first. What is still in a pool at the end is refused.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from weightpack._layouts.layers import split_path
 from weightpack._restore.inference import candidates, doubts
 from weightpack._restore.inference.fitting import Fit, Fitting, match_of
 from weightpack._restore.inference.names import is_counter, synonyms
@@ -51,6 +53,7 @@ class _Inference:
         kept, set_aside = [], []
         for match, pairs in zip(matches, links, strict=True):
             is_chosen = not self._plan.source.chosen.isdisjoint(match.tensors.values())
+            is_chosen &= not (may_mislead(pairs) and self._has_only_a_new_scope(match))
             if is_chosen or are_sure or (self._fitting.holds(match) and not may_mislead(pairs)):
                 kept.append(match)
                 self._take(pairs.items())
@@ -102,6 +105,14 @@ class _Inference:
             return all(has_spare_kin)
 
         return lambda pairs: any(is_doubtful(*pair) for pair in pairs.items())
+
+    def _has_only_a_new_scope(self, match: LayerMatch) -> bool:
+        """A rename such as {"bert": ""} says nothing of which block is which."""
+        rename, tensor = self._plan.options.rename, next(iter(match.tensors.values()))
+        scope = split_path(self._plan.source.stored_name(tensor))[0]
+        keys = (key.replace(".", "/") for key in rename) if isinstance(rename, Mapping) else ()
+        used = [key.rstrip("/") for key in keys if scope.startswith(key.rstrip("/"))]
+        return bool(used) and not any(key == scope or re.search(r"\d", key) for key in used)
 
     def _within(self, match: LayerMatch) -> Pool:
         def members(names: Iterable[str], side: dict[object, Candidate]) -> list[Candidate]:
