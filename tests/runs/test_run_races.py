@@ -28,11 +28,12 @@ for step in itertools.count():
 """
 
 FORKING = """
-import os, signal, sys, numpy as np, weightpack as wp
+import os, signal, sys, time, numpy as np, weightpack as wp
 run = wp.CheckpointManager(sys.argv[1], format=sys.argv[2])
 wp.CheckpointManager(sys.argv[1]).save(0, {"w": np.ones(1)})
-for step in (1, 3, 5):
+for step in range(1, 12, 2):
     run.save(step, {str(n): np.ones(10_000) for n in range(100)}, background=True)
+    time.sleep(0.002 * (step - 1))  # to fork at different points of the save
     if not (child := os.fork()):
         signal.alarm(30)
         assert run.latest().step >= step - 1
@@ -73,4 +74,4 @@ def test_a_reader_beside_a_pruning_trainer_always_finds_a_step(tmp_path, format)
 @pytest.mark.parametrize("format", ["npz", "h5", "directory"])
 def test_a_child_forked_during_a_background_save_reads_saves_and_exits(tmp_path, format):
     done = python("-c", FORKING, tmp_path, format, timeout=120)
-    assert done.stdout.strip() == str(list(range(7)))
+    assert done.stdout.strip() == str(list(range(13)))

@@ -24,6 +24,7 @@ from weightpack._core.public import public
 from weightpack._core.tensor import InMemory, Tensor, read_bits
 from weightpack._formats import series, step_names, writing
 from weightpack._formats.containers import directory as directory_format
+from weightpack._formats.containers import h5
 from weightpack._formats.payloads import WriteOptions
 from weightpack._formats.series import Run
 from weightpack._formats.step_names import Entry
@@ -154,8 +155,8 @@ class CheckpointManager:
         commit = partial(self._commit, step, overwrite)
         if background:
             self._occupants(step, overwrite)
-            if self._format == "h5":  # a child forked during an import would wait for it for ever
-                import h5py  # noqa: F401
+            if self._format == "h5":  # now, since a fork may come before the save has begun
+                h5.fork_guard()
             copies: dict[str, Tensor] = {n: _copy(t) for n, t in contents.tensors.items()}
             self._background.start(partial(commit, replace(contents, tensors=copies)), step)
         else:

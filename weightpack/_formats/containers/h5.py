@@ -7,7 +7,10 @@ That is as fast as a copy, needs no seeking, and leaves no disk error for the li
 
 import io
 import math
+import os
+import threading
 from collections.abc import Iterator
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
@@ -154,10 +157,22 @@ class _Builder:
             self._groups.add(path)
 
 
+@cache
+def fork_guard() -> "threading.RLock":
+    """A lock that `fork` waits for. A child that inherits an open HDF5 file crashes as it exits."""
+    import h5py  # noqa: F401 (first, so that a fork takes this lock before h5py's own)
+
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
 def _write_contiguous(plan: _Plan, sink: Sink) -> None:
     frame = SparseFile()
-    builder = _Builder(frame, plan)
-    with builder.root:
+    with fork_guard(), (builder := _Builder(frame, plan)).root:
         for name, tensor, shape in plan.datasets():
             plan.offsets[name] = builder.allocate(plan.paths[name], tensor.dtype.on_disk, shape)
         header_size = len(plan.header())
