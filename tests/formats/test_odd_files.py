@@ -17,7 +17,8 @@ from safetensors.numpy import save_file
 import weightpack as wp
 
 STUCK_IN_C = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
 from weightpack._cli import main
 @main.weightpack.command()
 def stuck():
