@@ -157,6 +157,7 @@ def test_a_disk_that_really_fills_up(tmp_path, name):
         *flags,
         status=2,
         preexec_fn=limit,
+        env={"PYTHONDONTWRITEBYTECODE": "1"},  # the limit would leave a broken .pyc for good
     )
     assert "Can't write" in done.stderr
     assert snapshot(tmp_path) == before
