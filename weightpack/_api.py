@@ -93,7 +93,7 @@ def load(
         if mmap:
             return {name: tensor.map() for name, tensor in contents.tensors.items()}
         contents.announce()
-        return threads.each(lambda _, tensor: tensor.read(), contents.tensors, contents.is_local)
+        return threads.read_all(contents.tensors, contents.is_local)
 
 
 @public

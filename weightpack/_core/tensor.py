@@ -55,8 +55,12 @@ class Tensor(ABC):
         """The whole tensor, as a new array."""
         if self.dtype is STRING:
             return unpack_strings(b"".join(map(bytes, self.chunks())), self.shape, self)
-        self.read_into(bytes_of(array := allocate(self)))
+        self.read_into(bytes_of(array := self.blank()))
         return array
+
+    def blank(self) -> Array:
+        """A new array for `read_into` to fill. Not for strings."""
+        return allocate(self)
 
     def read_into(self, target: memoryview) -> None:
         """Put the payload in memory that the caller has already."""

@@ -1,12 +1,15 @@
-"""Reads several tensors at once. Reading a file and summing a checksum both release the GIL."""
+"""Reads several tensors at once. Reading a file and summing a checksum both release the GIL.
 
-import os
+Threads only fill arrays that the caller's thread has made. The C allocator keeps memory apart
+for each thread, so an array that a new thread makes can reuse none that the program has freed.
+"""
+
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from weightpack._core.dtypes import Array
-from weightpack._core.tensor import Computed, Tensor
+from weightpack._core.dtypes import STRING, Array
+from weightpack._core.tensor import Computed, Tensor, bytes_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -14,26 +17,35 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SMALLEST_BYTES = 256 << 10  # below this, threads only fight over the interpreter
-_MOST_THREADS = 8
+_THREADS = 8  # whatever the cores: a thread that waits for the disk needs none
 _AHEAD_BYTES = 64 << 20
 
 
-def _is_worth_a_thread(tensor: Tensor) -> bool:
-    """What is computed may call a framework or the user's code, which stays on their thread."""
-    return tensor.nbytes >= _SMALLEST_BYTES and not isinstance(tensor, Computed)
+def _worth_a_thread(tensors: Mapping[str, Tensor], is_local: bool) -> list[str]:
+    """The names of the tensors to hand to other threads.
+
+    Remote storage fetches ahead with threads of its own, so it is read in order. What is computed
+    may call a framework or the user's code, which stays on their thread.
+    """
+    return [
+        name
+        for name, tensor in (tensors.items() if is_local else ())
+        if tensor.nbytes >= _SMALLEST_BYTES
+        and tensor.dtype is not STRING
+        and not isinstance(tensor, Computed)
+    ]
 
 
 def each(
     work: Callable[[str, Tensor], T], tensors: Mapping[str, Tensor], is_local: bool
 ) -> dict[str, T]:
-    """Remote storage fetches ahead with threads of its own, so it is read in order."""
-    large = [name for name, tensor in tensors.items() if _is_worth_a_thread(tensor)]
-    threads = min(len(large), os.cpu_count() or 1, _MOST_THREADS)
-    if threads < 2 or not is_local:
+    """The result of `work` for each name and tensor, in order."""
+    large = _worth_a_thread(tensors, is_local)
+    if len(large) < 2:
         return {name: work(name, tensor) for name, tensor in tensors.items()}
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(_THREADS)
     try:
         large.sort(key=lambda name: -tensors[name].nbytes)  # so that the threads end together
         futures = {name: pool.submit(work, name, tensors[name]) for name in large}
@@ -43,15 +55,32 @@ def each(
         pool.shutdown(cancel_futures=True)
 
 
-def read_ahead(tensors: Mapping[str, Tensor], is_local: bool) -> Iterator[tuple[str, Array]]:
-    """Each name and array in order, with the next ones read while the caller uses this one."""
+def read_all(tensors: Mapping[str, Tensor], is_local: bool) -> dict[str, Array]:
+    blanks = {name: tensors[name].blank() for name in _worth_a_thread(tensors, is_local)}
+
+    def read(name: str, tensor: Tensor) -> Array:
+        return _filled(blanks[name], tensor.read_into) if name in blanks else tensor.read()
+
+    return each(read, tensors, is_local)
+
+
+def reread_ahead(tensors: Mapping[str, Tensor], is_local: bool) -> Iterator[tuple[str, Array]]:
+    """Each name and array in order, with the next ones read while the caller uses this one.
+
+    The tensors have just passed `check`.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
-    waiting = deque(name for name, t in tensors.items() if is_local and _is_worth_a_thread(t))
+    waiting = deque(_worth_a_thread(tensors, is_local))
     started: dict[str, Future[Array]] = {}
     with ThreadPoolExecutor(2) as pool:
         for name, tensor in tensors.items():
             while waiting and sum(tensors[n].nbytes for n in started if n != name) < _AHEAD_BYTES:
-                following = waiting.popleft()
-                started[following] = pool.submit(tensors[following].read)
+                ahead = tensors[waiting[0]]
+                started[waiting.popleft()] = pool.submit(_filled, ahead.blank(), ahead.reread_into)
             yield name, started.pop(name).result() if name in started else tensor.read()
+
+
+def _filled(blank: Array, read_into: Callable[[memoryview], None]) -> Array:
+    read_into(bytes_of(blank))
+    return blank

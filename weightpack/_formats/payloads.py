@@ -75,9 +75,9 @@ class Stored(Tensor):
             yield chunk
         check_crc(self, self.checksum, crc)
 
-    def read(self) -> Array:
-        self._require()
-        return super().read()
+    def blank(self) -> Array:
+        self._require()  # first, so that a false size is damage and not a lack of memory
+        return super().blank()
 
     def read_into(self, target: memoryview) -> None:
         read_into, crc = self._reader(), 0

@@ -39,6 +39,8 @@ class LocalFile(File):
             self._descriptor = os.open(path, os.O_RDONLY | durable.BINARY)
             self._release = weakref.finalize(self, os.close, self._descriptor)
             status = os.fstat(self._descriptor)
+            if sys.platform == "linux":  # have the kernel read further ahead
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
             if durable.OPEN_FILES_ARE_PINNED:
                 durable.holders.add(self)
         self.size, self.version, self._status = status.st_size, _version(status), status

@@ -156,7 +156,7 @@ class Live(Target):
             for name in self.variables
             if name in values and name not in done and self.contents.note(name).optimizer is None
         }
-        for name, array in threads.read_ahead(own_weights, changes.is_local):
+        for name, array in threads.reread_ahead(own_weights, changes.is_local):
             self.variables[name].assign(array)
         saveables.restore(
             {n: s for n, s in self.saved.items() if not isinstance(s.owner, Hooks)}, values

@@ -55,9 +55,6 @@ class _Member(Tensor):
                 folder, f"the file of {self.name!r} is {self.place!r}, outside the folder"
             )
 
-    def read_into(self, target: memoryview) -> None:
-        self.stored().read_into(target)
-
     def stored(self) -> Stored:
         if self._stored is None:
             try:
@@ -79,6 +76,12 @@ class _Member(Tensor):
 
     def read(self) -> Array:
         return self.stored().read()
+
+    def blank(self) -> Array:
+        return self.stored().blank()
+
+    def read_into(self, target: memoryview) -> None:
+        self.stored().read_into(target)
 
     def map(self) -> Array:
         if self.mappable_by is None:
