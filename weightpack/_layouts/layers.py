@@ -42,6 +42,7 @@ _RESPELLINGS = [
         (r"/([^/]+)/\1_(?=[WUb](_\w)?$|gamma$|beta$)", r"/\1/"),  # Keras 1 repeats the layer's name
     )
 ]
+_CELL_AND_REST = re.compile(rf"((?:^|/){_CELL})/{_IN_CELL}")
 _IN_STACK = re.compile(r"(?P<module>(.*/)?)l(?P<depth>\d+)/(?P<direction>forward|backward)")
 _IN_KERAS_STACK = re.compile(
     r"(?P<stack>(.*/)?)(stacked_rnn_cells(_\d+)?(/cells)?|cell/cells)/"
@@ -137,8 +138,7 @@ def _below(scope: str, layer: str) -> str:
 
 def _scope_of(path: str) -> str:
     """The layer's path as written, without the inner scopes of a TF1 cell."""
-    in_cell = re.sub(rf"((?:^|/){_CELL})/{_IN_CELL}", r"\1/", path.replace(".", "/"))
-    return in_cell.rpartition("/")[0]
+    return _CELL_AND_REST.sub(r"\1/", path.replace(".", "/")).rpartition("/")[0]
 
 
 def _without_needless_levels(scope: str, scopes: Container[str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
@@ -148,7 +148,12 @@ class Source:
             ((name, as_in_cell(path)) for name, path in names),
             ((name, f"{path}/") for name, path in (*names, *labels)),
         ]
-        return [cache(partial(group, each)) for each in spellings]  # most are never needed
+        group_once = cache(group)  # many spellings change nothing
+
+        def index(spelling: Iterable[tuple[str, str]]) -> dict[str, Layer]:
+            return group_once(tuple(spelling))
+
+        return [cache(partial(index, each)) for each in spellings]  # most are never needed
 
 
 def endings_of(path: str) -> Iterator[str]:

@@ -176,24 +176,27 @@ def _describe(fields: Entry, name: str, where: object) -> tuple[DType, Shape, in
 
 def note_in(fields: Entry, where: object) -> Note:
     role = fields.get("role")
-    found = {k: _field(fields, k, str, where, optional=True) for k in (*_NOTE_TEXTS, "kind")}
-    _field(fields, "layout", str, where, optional=True)
-    settings = plain_json.unpack(_field(fields, "settings", dict, where, optional=True), where)
-    if settings is not None and not _are_numbers(settings):
+    found = {
+        key: _field(fields, key, str, where)
+        for key in (*_NOTE_TEXTS, "kind", "layout")
+        if fields.get(key) is not None
+    }
+    found["layout"] = layout_in(found)
+    settings = _field(fields, "settings", dict, where, optional=True)
+    if settings and not _are_numbers(settings := plain_json.unpack(settings, where)):
         raise damaged(
             where,
             f"expected numbers as the header's 'settings' of {fields['name']!r:.200}, "
             f"found {settings!r:.60}",
         )
-    note = Note(
-        role if role in ROLES else "weight", layout=layout_in(fields), settings=settings, **found
-    )
+    note = Note(role if role in ROLES else "weight", settings=settings, **found)
     return WEIGHT if note == WEIGHT else note
 
 
 def layout_in(fields: Entry) -> Layout | None:
     """The stated layout. None if there is none, or it is one that a later version added."""
-    return next((layout for layout in LAYOUTS if layout == fields.get("layout")), None)
+    layout = fields.get("layout")
+    return layout if layout in LAYOUTS else None
 
 
 def hyperparameters_in(header: dict[str, Any], where: object) -> dict[str, dict[str, float]]:
