@@ -4,6 +4,7 @@ Threads only fill arrays that the caller's thread has made. The C allocator keep
 for each thread, so an array that a new thread makes can reuse none that the program has freed.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SMALLEST_BYTES = 256 << 10  # below this, threads only fight over the interpreter
-_THREADS = 8  # whatever the cores: a thread that waits for the disk needs none
+_THREADS = min(8, 2 * (os.cpu_count() or 1))  # one has the core while another waits for the disk
 _AHEAD_BYTES = 64 << 20
 
 
