@@ -62,13 +62,10 @@ class Stored(Tensor):
         self.file.announce(self.offset, self.nbytes)
 
     def chunks(self) -> Iterator[Bytes]:
-        return self._chunks(CHUNK_BYTES)
-
-    def _chunks(self, size: int) -> Iterator[Bytes]:
         self._require()
-        buffer = np.empty(min(self.nbytes, size), np.uint8).data
+        buffer = np.empty(min(self.nbytes, CHUNK_BYTES), np.uint8).data
         read_into, crc = self._reader(), 0
-        for start in range(0, self.nbytes, size):
+        for start in range(0, self.nbytes, CHUNK_BYTES):
             chunk = buffer[: self.nbytes - start]
             read_into(self.offset + start, chunk)
             crc = crc32c(chunk, crc)
@@ -89,8 +86,7 @@ class Stored(Tensor):
 
     def check(self) -> None:
         self.file.settle()  # so that `reread_into` notices any rewrite from now on
-        for _ in self._chunks(CHUNK_BYTES // 2):  # which fits the cache better, and is faster
-            pass
+        super().check()
 
     def reread_into(self, target: memoryview) -> None:
         if self.file.location.is_local:

@@ -196,7 +196,7 @@ class Live(Target):
             for name, tensor in changes.values.items()
             if name not in self.flexible and _is_plain_memory(loaded.get(name))
         }
-        threads.each(lambda name, t: _fill(loaded[name], t), in_place, changes.is_local)
+        _fill(loaded, in_place, changes.is_local)
         for name, tensor in changes.values.items():
             if name in in_place:
                 continue
@@ -230,11 +230,14 @@ def _is_plain_memory(value: Any) -> bool:
     return bool(value.is_contiguous() and not (value.is_conj() or value.is_neg()))
 
 
-def _fill(value: Any, tensor: Tensor) -> None:
-    """Reads a tensor straight into a parameter's memory, with no copy in between."""
-    flat = value.view(-1)
-    tensor.reread_into(flat.view(torch.uint8).numpy().data)
-    flat[:0].zero_()  # tells autograd that the values have changed
+def _fill(values: dict[str, Any], tensors: dict[str, Tensor], is_local: bool) -> None:
+    """Reads tensors straight into the values' memory, with no copy in between."""
+    memory = {}
+    for name in tensors:  # before the threads start, or each call would wait for the GIL
+        flat = values[name].view(-1)
+        flat[:0].zero_()  # tells autograd that the values change
+        memory[name] = flat.view(torch.uint8).numpy().data
+    threads.each(lambda name, tensor: tensor.reread_into(memory[name]), tensors, is_local)
 
 
 def _loads_plainly(module: Any) -> bool:
