@@ -131,7 +131,8 @@ def torch(folder, out, rounds):
         "safe": lambda: safetensors.torch.load_model(model, out / "a.safetensors"),
         "own": lambda: model.load_state_dict(torch.load(out / "a.pt")),
     }
-    return best_times(contenders, rounds)
+    first = best_times(contenders, 1)  # later, torch.load can reuse the memory that it has freed
+    return best_times(contenders, rounds) | {"first": first}
 
 
 def keras(folder, out, rounds):

@@ -179,6 +179,7 @@ def restoring(bench):
     work = "`wp.torch.restore` of 470 MB"
     within(f"{work}, against `safetensors.torch.load_model`", seconds["ours"], seconds["safe"])
     faster(f"{work}, against `torch.load` and `load_state_dict`", seconds["ours"], seconds["own"])
+    faster("The same, on a process's first call", seconds["first"]["ours"], seconds["first"]["own"])
     for backend in ("tensorflow", "torch", "jax"):
         seconds = bench.timed("keras", KERAS_BACKEND=backend)
         work = f"`wp.keras.restore` of 470 MB on {backend}, against `load_weights`"
