@@ -229,6 +229,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="where to draw the chart, with matplotlib")
     arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.folder, arguments.rounds)
     print("| Work | Measured |\n|---|---|")
     for name in arguments.only:
