@@ -44,16 +44,26 @@ def each(
     large = _worth_a_thread(tensors, is_local)
     if len(large) < 2:
         return {name: work(name, tensor) for name, tensor in tensors.items()}
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor, as_completed
 
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        large.sort(key=lambda name: -tensors[name].nbytes)  # so that the threads end together
-        futures = {name: pool.submit(work, name, tensors[name]) for name in large}
-        small = {name: work(name, t) for name, t in tensors.items() if name not in futures}
-        return {name: small[name] if name in small else futures[name].result() for name in tensors}
-    finally:
-        pool.shutdown(cancel_futures=True)
+    small = tensors.keys() - large
+    large.sort(key=lambda name: -tensors[name].nbytes)  # so that the threads end together
+    waiting = iter(large)  # shared, since a future for each tensor costs a tenth of the time
+    done: dict[str, T] = {}
+
+    def work_through(names: Iterator[str]) -> None:
+        for name in names:
+            done[name] = work(name, tensors[name])
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            futures = [pool.submit(work_through, waiting) for _ in range(_THREADS)]
+            work_through(name for name in tensors if name in small)
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            large.clear()  # after an error or Ctrl-C, no thread starts on another tensor
+    return {name: done[name] for name in tensors}
 
 
 def read_all(tensors: Mapping[str, Tensor], is_local: bool) -> dict[str, Array]:
