@@ -15,6 +15,7 @@ nav:
       - reference/commands-and-api.md
       - reference/supported-files.md
       - reference/restoring.md
+      - reference/optimizers.md
       - reference/limits.md
       - reference/archive-specification.md
   - benchmarks.md

@@ -2,6 +2,7 @@
 
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UnsupportedError, damaged, warn
+from weightpack._dialects import tf1
 from weightpack._formats import diagnosis, npy
 from weightpack._formats.containers import directory, h5, h5_index, npz
 from weightpack._formats.foreign import (
@@ -26,7 +27,6 @@ from weightpack._formats.foreign.tensorflow import (
 from weightpack._formats.foreign.torch import files as torch_files
 from weightpack._formats.format_entry import Marker, Members, Packing, Reader, Signature
 from weightpack._formats.payloads import ZipMember
-from weightpack._roles import naming
 from weightpack._storage import File, Location
 
 HEAD_BYTES = 4096
@@ -205,4 +205,4 @@ def add_roles(contents: Contents) -> None:
     """Infers the roles of tensors that no header or Keras file has described."""
     if object_graph.KEY not in contents.notes:
         object_graph.annotate(contents)
-    naming.infer(contents)
+    tf1.infer(contents)

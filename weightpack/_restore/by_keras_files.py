@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightpack._core.errors import UsageError, some
-from weightpack._formats.foreign.keras import config
+from weightpack._dialects.keras import config, counters
+from weightpack._dialects.structure import Holder
 from weightpack._restore.places import Branch, Places
 from weightpack._restore.source import OWN_STATE
-from weightpack._restore.target import Holder
-from weightpack._roles import class_counters
 
 
 def _variables(holder: Holder) -> list[str]:
@@ -80,10 +79,8 @@ def _ranked(labels: list[str]) -> list[tuple[str, int, str]]:
     `dense_7/bias` becomes the bias of the second dense layer, if `dense_6` is there too.
     """
     split = list(map(_ending, labels))
-    owners = sorted(
-        {owner for owner, _ in split}, key=lambda owner: class_counters.order(f"{owner}/")
-    )
-    stems = [class_counters.stem(owner) if len(owners) > 1 else "" for owner in owners]
+    owners = sorted({owner for owner, _ in split}, key=lambda owner: counters.order(f"{owner}/"))
+    stems = [counters.stem(owner) if len(owners) > 1 else "" for owner in owners]
     ranks = {owner: (stems[at], at - stems.index(stems[at])) for at, owner in enumerate(owners)}
     return [(*ranks[owner], leaf.removeprefix("depthwise_")) for owner, leaf in split]
 
@@ -97,7 +94,7 @@ def in_store(places: Places, model: Holder) -> None:
     while True:  # past a model that holds nothing but another, on one side only
         theirs, ours = _wrapped(branch), [layer for layer in model.layers if layer.variables]
         is_wrapper = len(ours) == 1 and bool(ours[0].layers) and not model.stored
-        has_layers = any(name in class_counters.LAYER_LISTS for name in branch.children)
+        has_layers = any(name in counters.LAYER_LISTS for name in branch.children)
         if theirs and not is_wrapper:
             branch = theirs
         elif is_wrapper and has_layers and not theirs:
@@ -116,12 +113,9 @@ def out_of_order(places: Places, model: Holder) -> list[str]:
     is_chain = config.dig(saved, "class_name") == "Sequential" and model.classes[0] == "sequential"
     if not is_chain or not isinstance(layers, list):
         return []
-    lists = (root.children[name] for name in class_counters.LAYER_LISTS if name in root.children)
-    stored = {class_counters.stem(group) for each in lists for group in each.children}
-    classes = (
-        class_counters.stem(class_counters.snake_case(str(config.dig(x, "class_name"))))
-        for x in layers
-    )
+    lists = (root.children[name] for name in counters.LAYER_LISTS if name in root.children)
+    stored = {counters.stem(group) for each in lists for group in each.children}
+    classes = (counters.stem(counters.snake_case(str(config.dig(x, "class_name")))) for x in layers)
     theirs = [kind for kind in classes if kind in stored]
     kinds = ((layer, next((c for c in layer.classes if c in stored), "")) for layer in model.layers)
     ours = {layer: kind for layer, kind in kinds if kind}
@@ -136,15 +130,11 @@ def _wrapped(branch: Branch) -> Branch | None:
     inner = [
         b
         for name, each in branch.children.items()
-        if name in class_counters.LAYER_LISTS
+        if name in counters.LAYER_LISTS
         for b in each.children.values()
     ]
     is_wrapper = len(branch.children) == len(inner) == 1
-    return (
-        inner[0]
-        if is_wrapper and inner[0].children.keys() & set(class_counters.LAYER_LISTS)
-        else None
-    )
+    return inner[0] if is_wrapper and inner[0].children.keys() & set(counters.LAYER_LISTS) else None
 
 
 def _in_layer(places: Places, layer: Holder, branch: Branch, seen: set[str]) -> None:
@@ -152,7 +142,7 @@ def _in_layer(places: Places, layer: Holder, branch: Branch, seen: set[str]) -> 
     seen.update(layer.stored.values(), layer.implied, filter(None, [layer.own_state]))
     held: dict[str, Any] = {
         group: layer.layers or layer.attributes.get("_layers")
-        if group in class_counters.LAYER_LISTS
+        if group in counters.LAYER_LISTS
         else next(filter(None, map(layer.attributes.get, (group, f"_{group}", group[1:]))), None)
         for group, inner in branch.children.items()
         if inner.children
@@ -160,7 +150,7 @@ def _in_layer(places: Places, layer: Holder, branch: Branch, seen: set[str]) -> 
 
     def turn(group: str) -> tuple[bool, bool, str]:
         """A sort key that puts the list of all layers last: it lacks those under attributes."""
-        return not isinstance(held[group], Holder), group in class_counters.LAYER_LISTS, group
+        return not isinstance(held[group], Holder), group in counters.LAYER_LISTS, group
 
     for group in sorted(held, key=turn):
         _in_item(places, held[group], branch.children[group], seen)
@@ -201,7 +191,7 @@ def _in_item(places: Places, item: Any, branch: Branch, seen: set[str]) -> None:
         _in_item(places, keyed[key], branch.children[key], seen)
     saved: dict[str, dict[int, Branch]] = {}
     for group in branch.children.keys() - keyed.keys():
-        ((kind, number),) = class_counters.order(f"{group}/")[:1]
+        ((kind, number),) = counters.order(f"{group}/")[:1]
         saved.setdefault(kind, {})[max(number, 0)] = branch.children[group]
     rest = [each for key, each in keyed.items() if key not in branch.children] or item or ()
     live: dict[str, list[Any]] = {}

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from weightpack._core.contents import LAYOUTS, Contents, Layout
 from weightpack._core.dtypes import Shape
 from weightpack._core.errors import UsageError
-from weightpack._layouts import attention, conversion_of, settings
-from weightpack._layouts.attention import Third
-from weightpack._layouts.conversion import BIAS, KERNEL, convert
-from weightpack._layouts.layers import HALVES, STOCK, Layer, split_path
-from weightpack._layouts.values import ABSENT, Value, squeezed
+from weightpack._model.kinds import attention, conversion_of, settings
+from weightpack._model.kinds.attention import Third
+from weightpack._model.kinds.conversion import BIAS, KERNEL, convert
+from weightpack._model.layers import HALVES, STOCK, Layer, split_path
+from weightpack._model.values import ABSENT, Value, squeezed
+from weightpack._restore.open_kinds import settle
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan
 from weightpack._restore.source import Source
@@ -99,7 +100,7 @@ def _by_path(plan: Plan, pairing: Pairing, layer: Layer) -> Iterator[Layer]:
 def _paths(plan: Plan, layer: Layer, first: str) -> Iterator[str]:
     """The paths that the layer may have in a source, best first."""
     yield layer.path
-    last, others = layer.path.rpartition("/")[2], plan.target.spellings.get(first)
+    last, others = layer.path.rpartition("/")[2], plan.target.aliases.get(first)
     # Where one layer stands for several, its variables' names lack the last component.
     is_inner = _INNER_LAYER.fullmatch(last) and last not in split_path(first)[0].split("/")[-2:]
     for other in (*others, first) if others else ():
@@ -115,7 +116,10 @@ class LayerPair:
     """Converts the tensors of a `LayerMatch`."""
 
     def __init__(self, plan: Plan, layer: Layer, tensors: dict[str, str]) -> None:
-        plan.warnings += plan.target.settle(plan.source, layer, tensors, plan.transforms)
+        if plan.target.contents.layout == "flax":
+            plan.warnings += settle(
+                plan.source, plan.target.contents, layer, tensors, plan.transforms
+            )
         self._plan, self._layer = plan, layer
         self.turned: set[str] = set()
         self._by_word = {word: plan.source.value(name) for word, name in tensors.items()}

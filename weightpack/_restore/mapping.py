@@ -3,10 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from weightpack._layouts import PART_WORDS
-from weightpack._layouts.attention import Third
-from weightpack._layouts.layers import split_path
-from weightpack._layouts.values import ABSENT
+from weightpack._model.kinds import PART_WORDS
+from weightpack._model.kinds.attention import Third
+from weightpack._model.layers import split_path
+from weightpack._model.values import ABSENT
 from weightpack._restore.layer_values import LayerMatch
 from weightpack._restore.plan import Plan
 from weightpack.names import strip_suffix

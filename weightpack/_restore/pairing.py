@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import UsageError, some
-from weightpack._formats.foreign.keras import config
+from weightpack._dialects.keras import config
+from weightpack._dialects.structure import Structure
 from weightpack._restore import by_keras_files, by_name, by_objects
 from weightpack._restore.places import Branch, Doubt, Places
 from weightpack._restore.source import Source
-from weightpack._restore.target import Structure, Target
+from weightpack._restore.target import Target
 
 
 @dataclass
@@ -22,8 +23,8 @@ class Pairing:
 
 def pair(source: Source, target: Target, use_structure: bool) -> Pairing:
     live = target.contents
-    own = [n for n in live.tensors if live.note(n).role == "weight" or n in target.spellings]
-    named = by_name.pair(source, {name: target.spellings.get(name, []) for name in own})
+    own = [n for n in live.tensors if live.note(n).role == "weight" or n in target.aliases]
+    named = by_name.pair(source, {name: target.aliases.get(name, []) for name in own})
     places = Places(source.contents, live)
     if use_structure and target.structure is not None:
         places = _locate(places, target.structure)

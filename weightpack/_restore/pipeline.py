@@ -5,17 +5,14 @@ from dataclasses import replace
 from weightpack._archive import Source as Given
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import WeightpackError, some
-from weightpack._layouts.layers import split_path
+from weightpack._model.layers import split_path
 from weightpack._opening import opened
-from weightpack._optimizers.state import states
 from weightpack._restore import (
     extras,
     inference,
     mapping,
-    numbered,
-    optimizer_pairing,
     pairing,
-    training,
+    resume,
     transforms,
     weights,
     wholeness,
@@ -34,7 +31,7 @@ from weightpack._restore.target import Changes, Target
 def restore(given: Given, target: Target, options: Options) -> Report:
     with opened(given, options.storage_options) as contents:
         spellings = (
-            n for name in target.contents.tensors for n in (name, *target.spellings.get(name, ()))
+            n for name in target.contents.tensors for n in (name, *target.aliases.get(name, ()))
         )
         scopes = (
             {split_path(name)[0] or name for name in spellings}
@@ -66,9 +63,7 @@ def _planned(source: Source, target: Target, options: Options) -> Plan:
     plan, paired = _with_weights(source, target, options)
     if options.match != "infer" and plan.report.missing and _could_be_inferred(plan):
         plan.hints.append('With match="infer", all its layers would find their places.')
-    numbered.tie(plan)
-    plan.target = target.prepared(optimizer_pairing.needs(plan, states(source.contents)))
-    training.plan_training(plan, paired.pairs, options.reset_optimizer)
+    resume.plan_training(plan, paired.pairs)
     _name_causes(plan, paired.places)
     return plan
 

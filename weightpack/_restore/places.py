@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
-from weightpack._formats.foreign.keras import config
+from weightpack._dialects.keras import config
 from weightpack._restore.source import OWN_STATE
 
 Item = TypeVar("Item")

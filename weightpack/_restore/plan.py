@@ -11,7 +11,7 @@ from weightpack._core import threads, trees
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
-from weightpack._layouts.values import Value, squeezed
+from weightpack._model.values import Value, squeezed
 from weightpack._restore.options import Options, Transform
 from weightpack._restore.report import Report, RestoreError
 from weightpack._restore.resizing import Resized, is_resizing, resizable

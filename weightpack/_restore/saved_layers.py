@@ -4,7 +4,7 @@ from typing import Any
 
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
-from weightpack._formats.foreign.keras import config
+from weightpack._dialects.keras import config
 
 # What a part of a tensor's name says of its layer.
 _TELLING_NAMES: dict[str, dict[str, float]] = {

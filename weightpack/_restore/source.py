@@ -11,14 +11,13 @@ from weightpack._core.addresses import address_of, parse
 from weightpack._core.contents import Contents, Layout, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some, warn
+from weightpack._dialects.keras import config, counters
 from weightpack._edits import renaming
 from weightpack._edits.renaming import Rename
-from weightpack._formats.foreign.keras import config
-from weightpack._layouts.attention import PROJECTIONS, Third
-from weightpack._layouts.layers import Layer, as_in_cell, group
-from weightpack._layouts.values import Value
+from weightpack._model.kinds.attention import PROJECTIONS, Third
+from weightpack._model.layers import Layer, as_in_cell, group
+from weightpack._model.values import Value
 from weightpack._restore.saved_layers import SavedLayers
-from weightpack._roles import class_counters
 from weightpack.names import strip_suffix
 
 OWN_STATE = "own_state"
@@ -84,13 +83,11 @@ class Source:
         counted: dict[str, tuple[str, ...]] = {}
         for name, note in self.contents.notes.items():
             scheme, path = address_of(note)
-            if scheme == "store" and note.label and set(path) & set(class_counters.LAYER_LISTS):
+            if scheme == "store" and note.label and set(path) & set(counters.LAYER_LISTS):
                 counted[name] = path[:-1]
-        classes = Counter(class_counters.stem("/".join(path)) for path in set(counted.values()))
+        classes = Counter(counters.stem("/".join(path)) for path in set(counted.values()))
         return {
-            name
-            for name, path in counted.items()
-            if classes[class_counters.stem("/".join(path))] > 1
+            name for name, path in counted.items() if classes[counters.stem("/".join(path))] > 1
         }
 
     @cached_property

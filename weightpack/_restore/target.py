@@ -10,40 +10,10 @@ from typing import Any, NamedTuple
 from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import UsageError
 from weightpack._core.tensor import Computed, InMemory, Tensor
-from weightpack._layouts.layers import Layer
-from weightpack._optimizers import families
-from weightpack._restore.source import Source
-from weightpack._roles.objects import Graph
-
-
-@dataclass(eq=False)
-class Holder:
-    """A Keras layer, as Keras's own files see it. Variables go by their names in the target."""
-
-    classes: list[str]
-    """Its class and then the base classes, in snake case."""
-    stored: dict[str, str] = field(default_factory=dict)
-    """Its own variables, by their keys in a `.weights.h5` file."""
-    implied: list[str] = field(default_factory=list)
-    """Its own variables that it does not store, but sets as it loads the others."""
-    own_state: str | None = None
-    """The variable that stands for whatever else it saves, such as a vocabulary."""
-    listed: dict[str, str] = field(default_factory=dict)
-    """Its weights and its inner layers', in a legacy file's order, each with its label."""
-    layers: list[Holder] = field(default_factory=list)
-    attributes: dict[str, Any] = field(default_factory=dict)
-    """Holders, and lists and dicts of them."""
-    variables: list[str] = field(default_factory=list)
-    """All its variables, with those of its inner layers."""
-
-
-@dataclass
-class Structure:
-    graph: Graph
-    model: Holder | None = None
-    is_keras3: bool = False
-    trainable: list[str] = field(default_factory=list)
-    unsorted_dicts: list[dict[str, Holder]] = field(default_factory=list)
+from weightpack._dialects.structure import Structure
+from weightpack._model.kinds.settings import as_numbers
+from weightpack._model.model import Model
+from weightpack._model.optimizers import families
 
 
 class Optimizer(NamedTuple):
@@ -96,18 +66,9 @@ def named_optimizers(given: Any) -> dict[str, Any]:
 
 
 @dataclass(kw_only=True)
-class Target(ABC):
+class Target(Model, ABC):
     """An adapter describes a model by filling in these fields. It does no matching."""
 
-    contents: Contents
-    """The variables, with their roles. Reading one gives its present value."""
-    layers: list[Layer] = field(default_factory=list)
-    spellings: dict[str, list[str]] = field(default_factory=dict)
-    """The other names that each variable may have in a source, best first."""
-    hand_named: set[str] = field(default_factory=set)
-    """Variables of layers that the user gave a name, unlike `dense_2`."""
-    tied: dict[str, str] = field(default_factory=dict)
-    """From each further name of a variable to its first."""
     flexible: set[str] = field(default_factory=set)
     """Variables that take a value of any shape."""
     optional: dict[str, str | None] = field(default_factory=dict)
@@ -123,6 +84,8 @@ class Target(ABC):
     structure: Structure | None = None
     is_selection: bool = False
     """The user chose these variables, so they need not make up whole layers."""
+    unfillable: list[str] = field(default_factory=list)
+    """State of the model that we can neither read nor assign, such as a packed quantized kernel."""
     unbuilt_layers: list[str] = field(default_factory=list)
     places: dict[str, tuple[int | str, ...]] = field(default_factory=dict)
     """For each weight, the steps from the root down to its layer.
@@ -135,12 +98,6 @@ class Target(ABC):
         Weights of layers that never run are absent.
         """
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
-
-    def settle(
-        self, source: Source, layer: Layer, tensors: Mapping[str, str], transformed: Collection[str]
-    ) -> list[str]:
-        """Fill in what only the source's tensors can tell of a layer. Gives any warnings."""
-        return []
 
     def prepared(self, needs: Mapping[str, Need]) -> Target:
         """The target as it will be once its optimizers have state. The model is not changed."""
@@ -161,7 +118,7 @@ class Target(ABC):
         for layer in self.layers:
             for name in layer.parts.values() if layer.kind else ():
                 notes[name] = live.note(name)._replace(
-                    kind=layer.kind, settings=layer.settings or None
+                    kind=layer.kind, settings=as_numbers(layer.settings) or None
                 )
         counters = (n for n, note in notes.items() if note.quantity in ("step", "global_step"))
         steps = {int(tensors[n].read().item()) for n in counters if n not in self.flexible}

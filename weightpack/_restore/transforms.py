@@ -12,7 +12,7 @@ import numpy as np
 from weightpack._core import dtypes
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
-from weightpack._layouts.values import Value
+from weightpack._model.values import Value
 from weightpack._restore.options import Transform, Transforms
 from weightpack._restore.plan import Plan
 from weightpack._restore.source import Source

@@ -3,8 +3,8 @@
 from weightpack._compare.difference import same_bits
 from weightpack._core import trees
 from weightpack._core.errors import some
-from weightpack._layouts.attention import PROJECTIONS, Third
-from weightpack._layouts.values import ABSENT, Value, joined
+from weightpack._model.kinds.attention import PROJECTIONS, Third
+from weightpack._model.values import ABSENT, Value, joined
 from weightpack._restore.layer_values import LayerMatch, LayerPair
 from weightpack._restore.pairing import Pairing
 from weightpack._restore.plan import Plan, Planned

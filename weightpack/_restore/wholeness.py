@@ -4,9 +4,9 @@ import re
 
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import some
-from weightpack._layouts import PART_WORDS
-from weightpack._layouts.conversion import BIAS
-from weightpack._layouts.layers import Layer
+from weightpack._model.kinds import PART_WORDS
+from weightpack._model.kinds.conversion import BIAS
+from weightpack._model.layers import Layer
 from weightpack._restore.plan import Plan
 
 NO_EFFECT = ("num_batches_tracked", "count")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, some
+from weightpack._dialects.torch.checkpoints import is_modules
 from weightpack._edits.renaming import Rename
 from weightpack._restore.source import WRAPPER
 from weightpack._restore.target import Target
-from weightpack._roles.torch_files import is_modules
 
 
 def with_inner_names(source: Contents, target: Target, rename: Rename | None) -> Contents:

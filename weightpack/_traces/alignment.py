@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from weightpack._core.contents import Contents
-from weightpack._layouts.layers import split_path
+from weightpack._model.layers import split_path
 from weightpack._traces import trace
 from weightpack._traces.trace import Step
 from weightpack._traces.values import Ruler, Value

@@ -5,13 +5,14 @@ from typing import Any
 
 from weightpack._core.contents import Note
 from weightpack._core.errors import UsageError, some
-from weightpack._layouts.layers import group
-from weightpack._optimizers.families import ADAM
-from weightpack._optimizers.state import word_of
+from weightpack._dialects import tf1
+from weightpack._dialects.objects import Graph, Node
+from weightpack._dialects.structure import Structure
+from weightpack._model.layers import group
+from weightpack._model.optimizers.families import ADAM
+from weightpack._model.optimizers.state import word_of
 from weightpack._restore.source import endings_of
-from weightpack._restore.target import Structure, named_optimizers
-from weightpack._roles import naming as roles
-from weightpack._roles.objects import Graph, Node
+from weightpack._restore.target import named_optimizers
 from weightpack._tracked import layers, naming, optimizers, running
 from weightpack._tracked.hooks import Hooks
 from weightpack._tracked.saveables import Saved
@@ -103,8 +104,8 @@ class _Description:
             live.tied |= {name: node.key} if node.key != name else {}
             # Keras 3 starts a path with the model's name.
             is_keras3 = not is_tensorflows(first) and name == own_name(first)
-            live.spellings[name] = list(endings_of(name)) if is_keras3 else []
-        roles.infer(live.contents)
+            live.aliases[name] = list(endings_of(name)) if is_keras3 else []
+        tf1.infer(live.contents)
 
     def _add_walked(self, root: Node, is_structured: bool) -> Graph:
         live, walk = self.live, self._walk
@@ -132,7 +133,7 @@ class _Description:
             if node in graph.paths:
                 called = naming.along_path(graph, walk.objects, node, variable.name)
                 node.key = names[key] = name = live.add(called.name, variable)
-                live.spellings[name] = called.others
+                live.aliases[name] = called.others
                 live.hand_named |= {name} if called.by_hand else set()
                 if note.role == "weight":
                     live.places[name], live.lineages[name] = running.descent(

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from weightpack._core.dtypes import Shape
-from weightpack._layouts import keras_classes
-from weightpack._layouts.layers import HALVES, STOCK, Layer, group, split_path
-from weightpack._restore.target import Holder
-from weightpack._roles import class_counters
+from weightpack._dialects.keras import classes as keras_classes
+from weightpack._dialects.keras import counters
+from weightpack._dialects.structure import Holder
+from weightpack._model.layers import HALVES, STOCK, Layer, group, split_path
 from weightpack._tracked.variables import inherits, is_variable, own_name
 from weightpack._tracked.walk import Walk, attributes_of, is_layer
 
@@ -81,8 +81,7 @@ class Holders:
         if id(layer) in self._made:
             return self._made[id(layer)]
         classes = [
-            class_counters.stem(class_counters.snake_case(base.__name__))
-            for base in type(layer).__mro__
+            counters.stem(counters.snake_case(base.__name__)) for base in type(layer).__mro__
         ]
         classes += ["functional", "sequential"] if "model" in classes else []
         holder = self._made[id(layer)] = Holder([name for name in classes if name != "layer"])

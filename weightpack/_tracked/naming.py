@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from weightpack._dialects.keras import counters
+from weightpack._dialects.objects import Graph, Node
 from weightpack._restore.source import UNNAMED, endings_of
-from weightpack._roles import class_counters
-from weightpack._roles.objects import Graph, Node
 from weightpack._tracked.walk import is_layer
 
 
@@ -33,7 +33,7 @@ def along_path(graph: Graph, objects: Mapping[Node, Any], node: Node, own_name: 
         for full in ("/".join([*parts, ending]) for ending in (leaf, attribute)):
             others += [full, *endings_of(full)]
     owner = layers[-2] if layers[-1].name in cells else layers[-1]
-    by_hand = class_counters.stem(owner.name) != class_counters.snake_case(type(owner).__name__)
+    by_hand = counters.stem(owner.name) != counters.snake_case(type(owner).__name__)
     return Called("/".join([*(scope or [owner.name]), leaf]), list(dict.fromkeys(others)), by_hand)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from weightpack._optimizers.state import ACCUMULATION, SCHEDULED_RATE
+from weightpack._model.optimizers.state import ACCUMULATION, SCHEDULED_RATE
 from weightpack._restore.target import Optimizer
 from weightpack._tracked.variables import inherits, is_eager, is_variable, unwrapped
 

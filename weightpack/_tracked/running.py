@@ -13,7 +13,7 @@ import numpy as np
 from weightpack._core.arrays import as_tensor
 from weightpack._core.errors import UsageError
 from weightpack._core.running import Watcher, trying_example
-from weightpack._roles.objects import Graph, Node
+from weightpack._dialects.objects import Graph, Node
 from weightpack._tracked.variables import Variable, inherits, is_eager, is_variable, tensorflow
 from weightpack._tracked.walk import Walk, is_layer
 

@@ -10,7 +10,7 @@ from weightpack._core import threads
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, warn
 from weightpack._core.running import Order
-from weightpack._optimizers.state import POWERS
+from weightpack._model.optimizers.state import POWERS
 from weightpack._restore.target import Changes, Need, Target
 from weightpack._tracked import optimizers, running, saveables
 from weightpack._tracked.hooks import Hooks, checked_state

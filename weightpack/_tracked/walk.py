@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from weightpack._dialects.objects import Node
 from weightpack._restore.source import OWN_STATE
-from weightpack._roles.objects import Node
 from weightpack._tracked import optimizers
 from weightpack._tracked.hooks import Hooks, has_vocabulary
 from weightpack._tracked.saveables import Saved, saved_by

@@ -6,8 +6,9 @@ from typing import Any
 
 from weightpack._core.dtypes import Shape
 from weightpack._core.tensor import Tensor
-from weightpack._layouts import attention
-from weightpack._layouts.layers import Layer, group
+from weightpack._model.kinds import attention
+from weightpack._model.layers import Layer, group
+from weightpack._restore.open_kinds import convolution_settings
 
 _GATE = re.compile(r"(?P<cell>.*/|)(?P<gate>[ih][ifgorzn]?|dense_[ih])_?/(?P<word>kernel|bias)")
 _CELLS = ("ii hi ig hg", "ir hr in hn", "dense_i dense_h", "i h")
@@ -108,11 +109,3 @@ def _with_many_axes(
     if kind == "dense":
         return (kind, {"input_axes": len(kernel) - len(bias)}) if bias else (None, {})
     return (kind, convolution_settings(kernel, module)) if kind else (None, {})
-
-
-def convolution_settings(kernel: Shape, module: Any = None) -> dict[str, float]:
-    groups = getattr(module, "feature_group_count", 1)
-    settings = {"rank": len(kernel) - 2, "groups": groups, "inputs": groups * kernel[-2]}
-    if hasattr(module, "transpose_kernel"):
-        settings["transpose_kernel"] = int(module.transpose_kernel)
-    return settings

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +12,9 @@ import numpy as np
 from weightpack._core.contents import STATE, Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
-from weightpack._layouts.layers import Layer
-from weightpack._optimizers.state import group_name
-from weightpack._restore.source import Source
+from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Target
-from weightpack.jax import _classes, _layers, _optimizers
+from weightpack.jax import _layers, _optimizers
 from weightpack.jax._trees import Leaf, LeafValue, Tree, like
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -53,7 +50,7 @@ class Live(Target):
                 written,
                 *(f"{c}/{p}" for c in _COLLECTIONS for p in (path, written)),
             )
-            self.spellings[name] = [each for each in dict.fromkeys(spellings) if each != name]
+            self.aliases[name] = [each for each in dict.fromkeys(spellings) if each != name]
             if leaf.is_random_key or "rngs" in leaf.keys[:-1]:
                 self.contents.notes[name] = STATE
                 continue
@@ -76,7 +73,7 @@ class Live(Target):
             for part in trainer.parts:
                 self.add(part.name, tree, part.leaf)
                 if part.name not in trainer.weights:
-                    self.spellings[part.name] = []
+                    self.aliases[part.name] = []
 
     def _weights_by_path(self) -> dict[str, str]:
         """Each weight by every clear ending of its path: an optimizer may see a subtree."""
@@ -113,11 +110,6 @@ class Live(Target):
                     for name, note in live.notes.items()
                     if note.optimizer == owner
                 }
-
-    def settle(
-        self, source: Source, layer: Layer, tensors: Mapping[str, str], transformed: Collection[str]
-    ) -> list[str]:
-        return _classes.settle(source, self.contents, layer, tensors, transformed)
 
     def assign(self, changes: Changes) -> None:
         new: dict[Tree, dict[int, Any]] = {tree: {} for tree in self.trees}

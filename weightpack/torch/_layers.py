@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from weightpack._layouts.layers import STOCK, Layer, group
+from weightpack._model.layers import STOCK, Layer, group
 
 _RMS_NORM = getattr(nn, "RMSNorm", ())
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, _RMS_NORM)

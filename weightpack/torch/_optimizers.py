@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from weightpack._optimizers.torch_groups import SETTING_NAMES
+from weightpack._dialects.torch.groups import SETTING_NAMES
 
 State = dict[str, Any]
 

@@ -16,9 +16,9 @@ from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, UsageError, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
-from weightpack._optimizers.families import ADAM
-from weightpack._optimizers.state import group_name
-from weightpack._optimizers.torch_groups import ADAM_WORDS, hyperparameters
+from weightpack._dialects.torch.groups import ADAM_WORDS, hyperparameters
+from weightpack._model.optimizers.families import ADAM
+from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Need, Optimizer, Target, named_optimizers
 from weightpack.torch import _layers, _optimizers, _running
 
@@ -80,6 +80,7 @@ class Live(Target):
         except UnsupportedError as error:
             if is_tensor:
                 raise
+            self.unfillable.append(name)
             return warn(f"Some state is left out: {error}")
         if not is_tensor:
             self.packed.add(name)
@@ -298,7 +299,7 @@ def describe(module: Any, optimizer: Any) -> Live:
             if firsts.setdefault(place, name) != name:
                 live.tied[name] = firsts[place]
     unwrapped = _layers.unwrapped_names(module, live.contents.tensors)
-    live.spellings |= {name: [plain] for name, plain in unwrapped.items() if plain != name}
+    live.aliases |= {name: [plain] for name, plain in unwrapped.items() if plain != name}
     live.layers = _layers.layers_of(module, live.contents.tensors)
     live.places = _running.places(module, live.contents.tensors)
     for name, each in named_optimizers(optimizer).items():

@@ -7,11 +7,11 @@ from weightpack._core import layouts, plain_json
 from weightpack._core.contents import Contents
 from weightpack._core.errors import NotFoundError, UsageError, WeightpackError, damaged, some
 from weightpack._core.tensor import Tensor
+from weightpack._dialects import tf1
 from weightpack._formats import diagnosis
 from weightpack._formats.foreign import plain_hdf5, safetensors
 from weightpack._formats.foreign.keras import weights_h5
 from weightpack._formats.foreign.torch import files as torch_files
-from weightpack._roles import naming
 from weightpack._storage import File
 
 
@@ -56,7 +56,7 @@ def read(index: File) -> Contents:
     for part in parts:
         contents.notes |= layouts.stated_notes(part)
         contents.hyperparameters |= part.hyperparameters
-    naming.infer(contents)
+    tf1.infer(contents)
     layouts.assign(contents, layouts.known_in(parts))
     return contents
 

@@ -7,7 +7,7 @@ to pairs, the surest evidence first. What is still in a pool at the end is refus
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from weightpack._layouts.layers import split_path
+from weightpack._model.layers import split_path
 from weightpack._restore.inference import candidates, doubts
 from weightpack._restore.inference.fitting import Fit, Fitting, match_of
 from weightpack._restore.inference.names import is_counter, synonyms

@@ -8,17 +8,17 @@ from dataclasses import replace
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
-from weightpack._layouts import PART_WORDS
-from weightpack._layouts.attention import Third
-from weightpack._layouts.conversion import BIAS, KERNEL
-from weightpack._layouts.layers import Layer, split_path
+from weightpack._dialects.keras import counters
+from weightpack._model.kinds import PART_WORDS
+from weightpack._model.kinds.attention import Third
+from weightpack._model.kinds.conversion import BIAS, KERNEL
+from weightpack._model.layers import Layer, split_path
 from weightpack._restore.inference.names import Name, is_counter
 from weightpack._restore.inference.pools import Candidate, Place, grouped
 from weightpack._restore.layer_values import live_shape
 from weightpack._restore.source import UNNAMED, Source
 from weightpack._restore.target import Target
 from weightpack._restore.wholeness import NO_EFFECT
-from weightpack._roles import class_counters
 
 LONE = ""
 """The word for a tensor that is a layer by itself, such as `word_embeddings`."""
@@ -79,7 +79,7 @@ def of_source(source: Source) -> Iterator[Candidate]:
     addresses = [address_of(contents.note(name)) for name in contents.named("weight")]
     # A model whose layers have attributes is subclassed, and lists them as they were defined.
     is_graph = all(
-        path[0] in class_counters.LAYER_LISTS for scheme, path in addresses if scheme == "store"
+        path[0] in counters.LAYER_LISTS for scheme, path in addresses if scheme == "store"
     )
     for whole in source.layers:
         first = next(iter(whole.parts.values()))
@@ -116,9 +116,7 @@ def _candidate(
     """Keras calls a layer `dense_3` as it is made. The attribute that holds it says more."""
     scheme, path = address_of(contents.note(next(iter(layer.parts.values()))))
     is_made_up = bool(scheme) and is_counter(called.rpartition("/")[2])
-    is_listed = any(
-        step.startswith("#") or step in class_counters.LAYER_LISTS for step in path[-3:]
-    )
+    is_listed = any(step.startswith("#") or step in counters.LAYER_LISTS for step in path[-3:])
     if is_made_up and scheme != "listed" and not is_listed and len(path) > 1:
         called, is_made_up = "/".join(path[:-1]), False
     numbered = (each for each in called.split("/")[:-1] if each[-1:].isdigit())
@@ -147,13 +145,9 @@ def _place(scheme: str, path: tuple[str, ...], is_graph: bool) -> Place:
         number = step.removeprefix("#") if scheme == "listed" or step[0] == "#" else ""
         if number.isdecimal() and len(number) < 10:
             place.append(int(number))
-        elif (
-            scheme == "store"
-            and outer in class_counters.LAYER_LISTS
-            and (is_graph or len(place) > 1)
-        ):
+        elif scheme == "store" and outer in counters.LAYER_LISTS and (is_graph or len(place) > 1):
             place += [
-                class_counters.stem(step),
+                counters.stem(step),
                 max(Name(step).last.values, default=0),
             ]  # class by class
         else:

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from enum import IntEnum
 
-from weightpack._layouts.conversion import KERNEL
-from weightpack._layouts.layers import Layer
-from weightpack._layouts.values import Value, squeezed
+from weightpack._model.kinds.conversion import KERNEL
+from weightpack._model.layers import Layer
+from weightpack._model.values import Value, squeezed
 from weightpack._restore.inference.candidates import LONE
 from weightpack._restore.inference.pools import Candidate, Pool, grouped
 from weightpack._restore.layer_values import LayerMatch, LayerPair

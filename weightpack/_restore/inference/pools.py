@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from weightpack._layouts.layers import Layer
+from weightpack._model.layers import Layer
 from weightpack._restore.inference.names import Name, telling
 
 Place = tuple[int | str, ...]

@@ -14,10 +14,11 @@ import numpy as np
 from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Tensor
+from weightpack._dialects import optimizer_names
+from weightpack._dialects.keras import config, counters
+from weightpack._dialects.keras import slots as keras_slots
+from weightpack._dialects.tf1 import LOSS_SCALE, QUANTITIES
 from weightpack._formats.foreign import plain_hdf5
-from weightpack._formats.foreign.keras import config
-from weightpack._roles import class_counters, keras_slots, kinds
-from weightpack._roles.naming import LOSS_SCALE, QUANTITIES
 
 Labelled = dict[str, str]
 """The name that Keras gave each tensor, by its name in the file."""
@@ -83,7 +84,7 @@ def add_optimizer(
 ) -> None:
     if settings.hyperparameters:
         contents.hyperparameters[_OPTIMIZER] = settings.hyperparameters
-    kind = settings.kind or kinds.from_labels(variables.values(), weights.values())
+    kind = settings.kind or optimizer_names.from_labels(variables.values(), weights.values())
     tensors, own = contents.tensors, Note("state", optimizer=_OPTIMIZER, kind=kind)
     labels = keras_slots.Labels((label, name) for name, label in weights.items())
     slots: dict[str, tuple[str | None, str | None]] = {}
@@ -91,14 +92,14 @@ def add_optimizer(
         weight, word = labels.parse(label) or (None, "")
         *scopes, leaf = label.split("/")
         if weight is not None and tensors[weight].shape == tensors[name].shape:
-            word = keras_slots.adam_word(word) if kinds.may_keep_moments(kind) else word
+            word = keras_slots.adam_word(word) if optimizer_names.may_keep_moments(kind) else word
             slots[name] = weight, word
         elif tensors[name].shape or (slots and leaf not in LOSS_SCALE):
             slots[name] = None, None
         else:
             is_counter = name == next(iter(variables)) and leaf.startswith("Variable")
             quantity = "step" if is_counter else QUANTITIES.get(re.sub(r"_\d+$", "", leaf), leaf)
-            if [*map(class_counters.stem, scopes[-1:])] == [_WRAPPER] and leaf not in LOSS_SCALE:
+            if [*map(counters.stem, scopes[-1:])] == [_WRAPPER] and leaf not in LOSS_SCALE:
                 quantity = f"wrapper_{quantity}"
             contents.notes[name] = own._replace(quantity=quantity)
     anonymous = not any(weight for weight, _ in slots.values())

@@ -11,8 +11,9 @@ from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, some, warn
 from weightpack._core.tensor import Bytes, Tensor
+from weightpack._dialects.keras import config
 from weightpack._formats.foreign import plain_hdf5
-from weightpack._formats.foreign.keras import config, weights_h5
+from weightpack._formats.foreign.keras import weights_h5
 from weightpack._formats.payloads import ZipMember
 from weightpack._storage import File, Location, MemoryFile
 

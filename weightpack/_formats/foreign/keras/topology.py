@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from weightpack._core.contents import Contents
-from weightpack._formats.foreign.keras import config, legacy, weights_h5
-from weightpack._optimizers import families
+from weightpack._dialects.keras import config
+from weightpack._formats.foreign.keras import legacy, weights_h5
+from weightpack._model.optimizers import families
 
 _KERAS_WORDS = {
     "learningRate": "learning_rate", "beta1": "beta_1", "beta2": "beta_2", "epsilon": "epsilon",

@@ -11,9 +11,9 @@ from typing import Any
 from weightpack._core.contents import STATE, Contents, Note
 from weightpack._core.dtypes import Shape
 from weightpack._core.tensor import Tensor
+from weightpack._dialects.keras import config, counters
 from weightpack._formats.foreign import plain_hdf5
-from weightpack._formats.foreign.keras import config, weights_h5_optimizers
-from weightpack._roles import class_counters
+from weightpack._formats.foreign.keras import weights_h5_optimizers
 
 _VARIABLE = re.compile(r"((?P<owner>.+)[/\\])?vars[/\\](?P<key>(?P<index>\d{1,9})|.+)")
 _METRIC = re.compile(r"(^|/)(_?metrics|_compile_metrics|_loss_tracker|compiled_metrics)(/|$)")
@@ -71,7 +71,7 @@ def describe(
     layers = {o: groups[o] for o in groups if o not in optimizers and not _METRIC.search(o)}
     files = {path.rpartition("/")[::2]: text for path, text in (assets or {}).items()}
     stored = sorted(
-        {*layers, *(owner for owner, _ in files)}, key=lambda o: class_counters.order(f"{o}/")
+        {*layers, *(owner for owner, _ in files)}, key=lambda o: counters.order(f"{o}/")
     )
     called, ranked = dict(_configured_names(stored, model)) | names, _ranked(stored)
     if names:
@@ -97,7 +97,7 @@ def describe(
 
 
 def _place(match: re.Match[str]) -> tuple[object, ...]:
-    group = class_counters.order(match[0][: match.start("key")])
+    group = counters.order(match[0][: match.start("key")])
     return group, not match["index"], int(match["index"] or 0), match["key"]
 
 
@@ -110,10 +110,10 @@ def _configured_names(
     for layer in listed if isinstance(listed, list) else ():
         kind, name = config.dig(layer, "class_name"), config.dig(layer, "config", "name")
         if isinstance(kind, str) and isinstance(name, str):
-            by_class.setdefault(class_counters.snake_case(kind), []).append(layer)
+            by_class.setdefault(counters.snake_case(kind), []).append(layer)
     found: dict[str, dict[str, list[str]]] = {}
     for parts in (owner.split("/") for owner in owners if "/" in owner):
-        paths = found.setdefault(class_counters.stem(parts[1]), {})
+        paths = found.setdefault(counters.stem(parts[1]), {})
         paths.setdefault("/".join(parts[:2]), []).append("/".join(parts[2:]))
     for kind, paths in found.items():
         if len(paths) == len(by_class.get(kind, ())):
@@ -133,11 +133,11 @@ def _ranked(owners: Iterable[str]) -> dict[str, str]:
         parts = owner.split("/")
         renumbered = list(parts)
         for depth in range(1, len(parts)):
-            if parts[depth - 1] in class_counters.LAYER_LISTS:
-                kind = class_counters.stem(parts[depth])
+            if parts[depth - 1] in counters.LAYER_LISTS:
+                kind = counters.stem(parts[depth])
                 siblings = ranks.setdefault((*parts[:depth], kind), [])
                 siblings += [] if siblings[-1:] == [parts[depth]] else [parts[depth]]
-                renumbered[depth] = class_counters.numbered(kind, len(siblings) - 1)
+                renumbered[depth] = counters.numbered(kind, len(siblings) - 1)
         paths[owner] = "/".join(renumbered)
     return paths
 
@@ -147,12 +147,12 @@ def _label_prefix(owner: str, names: dict[str, str]) -> list[str]:
     return [
         names.get("/".join(parts[: depth + 1]), part.lstrip("_"))
         for depth, part in enumerate(parts)
-        if part not in class_counters.LAYER_LISTS
+        if part not in counters.LAYER_LISTS
     ]
 
 
 def _weight_names(owner: str, shapes: list[Shape]) -> list[str]:
-    kind = class_counters.stem(owner.rpartition("/")[2])
+    kind = counters.stem(owner.rpartition("/")[2])
     for pattern, by_count in _WEIGHT_NAMES.items():
         if re.fullmatch(pattern, kind) and len(shapes) in by_count:
             return by_count[len(shapes)].split()

@@ -8,10 +8,11 @@ from typing import Any
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Shape
 from weightpack._core.tensor import Tensor
-from weightpack._formats.foreign.keras import config
-from weightpack._optimizers import families
-from weightpack._optimizers.state import ACCUMULATION
-from weightpack._roles import class_counters, keras_slots, kinds
+from weightpack._dialects import optimizer_names
+from weightpack._dialects.keras import config, counters
+from weightpack._dialects.keras import slots as keras_slots
+from weightpack._model.optimizers import families
+from weightpack._model.optimizers.state import ACCUMULATION
 
 Groups = dict[str, list[str]]
 """The tensors of each object, in Keras's order."""
@@ -39,7 +40,7 @@ def find(groups: Groups, tensors: Mapping[str, Tensor], names: Mapping[str, str]
         if owner
         and not tensors[members[0]].shape
         and tensors[members[0]].dtype.numpy.kind in "iu"
-        and owner.rpartition("/")[0].rpartition("/")[2] not in class_counters.LAYER_LISTS
+        and owner.rpartition("/")[0].rpartition("/")[2] not in counters.LAYER_LISTS
     }
     weights = {n: tensors[n].shape for o in groups if o not in counting for n in groups[o]}
     slot_shapes = {part for s in weights.values() for part in (s, s[:-1], s[:-2] + s[-1:])}
@@ -47,7 +48,7 @@ def find(groups: Groups, tensors: Mapping[str, Tensor], names: Mapping[str, str]
     def is_optimizer(owner: str) -> bool:
         called = (owner.rpartition("/")[2], names.get(owner, ""))
         if any(
-            _NAMED.search(class_counters.stem(name)) or kinds.from_name(name) for name in called
+            _NAMED.search(counters.stem(name)) or optimizer_names.from_name(name) for name in called
         ):
             return True
         shapes = [tensors[name].shape for name in groups[owner]]
@@ -76,8 +77,8 @@ def add(
         found = found or config.OptimizerConfig()
         # In a list, a group is named for its class.
         parent, _, leaf = group.rpartition("/")
-        listed = kinds.from_name(leaf) if parent and parent not in layers else None
-        return found._replace(kind=found.kind or kinds.from_name(name) or listed)
+        listed = optimizer_names.from_name(leaf) if parent and parent not in layers else None
+        return found._replace(kind=found.kind or optimizer_names.from_name(name) or listed)
 
     inside: dict[str, list[str]] = {}
     for group in optimizers:
@@ -93,7 +94,7 @@ def add(
             for name, quantity in zip(members, _OF_LOSS_SCALE, strict=False):
                 contents.notes[name] = note._replace(quantity=quantity)
             continue
-        if class_counters.stem(names.get(group, "")) == "multi_optimizer":
+        if counters.stem(names.get(group, "")) == "multi_optimizer":
             members = members[:2]  # those inside it may be stored under other attributes
         _add_one(contents, _INNER.sub("", group), members, layers, settings_of(group))
 
@@ -119,7 +120,11 @@ def _add_one(
     weights = {name: tensors[name].shape for names in layers.values() for name in names}
     scalars = next((index for index, shape in enumerate(shapes) if shape), len(shapes))
     starts = range(2 if settings.has_rate and scalars > 1 else 1, min(scalars, 4) + 1)
-    readings = _readings(shapes, starts, weights) if kinds.may_keep_moments(settings.kind) else []
+    readings = (
+        _readings(shapes, starts, weights)
+        if optimizer_names.may_keep_moments(settings.kind)
+        else []
+    )
     is_nadam = families.family_of_kind(settings.kind) is families.family_of("Nadam")
     if is_nadam and not readings and shapes[-1:] == [()]:  # Keras 3 ends with the product of its u
         readings = _readings(shapes[:-1], starts, weights)
@@ -199,10 +204,7 @@ def _whole_layers(layers: Groups, shapes: Mapping[str, Shape]) -> Groups:
         for order, rank in _PARTS:
             if found.keys() == set(order) and ranks == {rank} and parent not in layers:
                 joined[parent] = [name for part in order for name in joined.pop(found[part])]
-    return {
-        owner: joined[owner]
-        for owner in sorted(joined, key=lambda o: class_counters.order(f"{o}/"))
-    }
+    return {owner: joined[owner] for owner in sorted(joined, key=lambda o: counters.order(f"{o}/"))}
 
 
 def _trained(wanted: list[Shape], layers: Groups, shapes: dict[str, Shape]) -> list[str | None]:
@@ -214,7 +216,7 @@ def _trained(wanted: list[Shape], layers: Groups, shapes: dict[str, Shape]) -> l
     queues: dict[str, deque[list[str]]] = {}
     for owner, members in _whole_layers(layers, shapes).items():
         kind = re.sub(r"(?<=layers/)(\w+?)_\d+(?=(/\w+)?$)", r"\1", owner)
-        statistics = 2 if class_counters.stem(owner).endswith("batch_normalization") else 0
+        statistics = 2 if counters.stem(owner).endswith("batch_normalization") else 0
         if trainable := members[: len(members) - statistics]:
             queues.setdefault(kind, deque()).append(trainable)
     order: list[str | None] = []

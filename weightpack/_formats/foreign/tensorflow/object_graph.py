@@ -3,8 +3,8 @@
 from weightpack._core.contents import STATE, Contents
 from weightpack._core.dtypes import STRING
 from weightpack._core.errors import DamagedError, damaged, some, warn
+from weightpack._dialects import objects
 from weightpack._formats.foreign.tensorflow import messages
-from weightpack._roles import objects
 
 KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 

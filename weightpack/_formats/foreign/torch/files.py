@@ -154,10 +154,12 @@ def _describe(root: Any, file: File, pickle_size: int) -> Contents:
     walk, name = Walk(str(file), pickle_size, file.size), file.location.name
     metadata = walk.metadata(root, lone_name=name.rpartition(".")[0] or name)
     contents = Contents(walk.tensors, format=FORMAT, layout="torch", metadata=metadata)
-    from weightpack._roles import torch_files  # imported late, to keep the command quick to start
+    from weightpack._dialects.torch import (
+        checkpoints,  # imported late, to keep the command quick to start
+    )
 
-    torch_files.describe(contents, walk.optimizers, walk.marks)
-    if walk.modules and not any(map(torch_files.is_modules, contents.named("weight"))):
+    checkpoints.describe(contents, walk.optimizers, walk.marks)
+    if walk.modules and not any(map(checkpoints.is_modules, contents.named("weight"))):
         place = "".join(f"[{key!r}]" for key in walk.modules[0].split("/") if key)
         raise UnsupportedError(
             f"{file} holds a whole pickled module, which can't be rebuilt without running its "

@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from weightpack._core.errors import some
-from weightpack._optimizers import rules
-from weightpack._optimizers.state import (
+from weightpack._model.optimizers import rules
+from weightpack._model.optimizers.state import (
     ACCUMULATION,
     SCHEDULED_RATE,
     OptimizerState,
     group_name,
     group_of,
 )
-from weightpack._restore.optimizer_pairing import Match
 from weightpack._restore.plan import Plan
+from weightpack._restore.resume.pairing import Match
 
 Settings = dict[str, float]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from weightpack._core.contents import Layout
-from weightpack._layouts.values import ABSENT, Value
+from weightpack._model.values import ABSENT, Value
 
 Settings = Mapping[str, float]
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from weightpack._core.contents import Layout
-from weightpack._layouts import convolution, dense, flax, norm, prelu, recurrent
-from weightpack._layouts.conversion import Conversion
-from weightpack._layouts.values import Value
+from weightpack._model.kinds import convolution, dense, flax, norm, prelu, recurrent
+from weightpack._model.kinds.conversion import Conversion
+from weightpack._model.values import Value
 
 CONVERSIONS = (
     *dense.CONVERSIONS,

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from weightpack._layouts import attention
+from weightpack._model.kinds import attention
 
 STOCK = "stock"
 """The kind of a framework's own layer for which we have no conversion."""

@@ -16,9 +16,9 @@ from weightpack._core.addresses import Address
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import STATE, WEIGHT, Contents, Note
 from weightpack._core.dtypes import Shape
-from weightpack._optimizers import torch_groups
-from weightpack._optimizers.families import ADAM, family_of
-from weightpack._optimizers.state import group_name
+from weightpack._dialects.torch import groups as torch_groups
+from weightpack._model.optimizers.families import ADAM, family_of
+from weightpack._model.optimizers.state import group_name
 
 PARAMETER = "parameter"
 """The scheme of an address that is a group's number, and then a number within that group."""

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from weightpack._layouts.conversion import BIAS, KERNEL, Conversion, Parts, Settings
-from weightpack._layouts.values import Value
+from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._model.values import Value
 
 _HALVES = "depthwise_kernel depthwise_weights pointwise_kernel pointwise_weights"
 _WORDS = {"kernel": f"{KERNEL} {_HALVES}", "bias": BIAS}

@@ -1,6 +1,6 @@
 """Norms, which differ between frameworks in their words alone."""
 
-from weightpack._layouts.conversion import Conversion
+from weightpack._model.kinds.conversion import Conversion
 
 _WORDS = {
     "scale": "gamma weight scale g",

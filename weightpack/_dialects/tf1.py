@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from weightpack._core.contents import WEIGHT, Contents, Note
 from weightpack._core.dtypes import STRING, Shape
-from weightpack._optimizers import families
-from weightpack._roles import keras_slots, kinds
+from weightpack._dialects import optimizer_names
+from weightpack._dialects.keras import slots as keras_slots
+from weightpack._model.optimizers import families
 from weightpack.names import strip_suffix
 
 QUANTITIES = {
@@ -94,7 +95,7 @@ class _Inference:
         scopes: dict[tuple[str, str], dict[str, str]] = {}
         for name in self._open:
             match = None if name in self._notes else _TRAINING.fullmatch(strip_suffix(name))
-            if match and kinds.from_name(match["owner"]):
+            if match and optimizer_names.from_name(match["owner"]):
                 scopes.setdefault((match["scope"], match["owner"]), {})[name] = match["leaf"]
         if not scopes:
             return
@@ -110,7 +111,9 @@ class _Inference:
         owners = Counter(owner for _, owner in scopes)
         for (scope, owner), leaves in scopes.items():
             slot = Note("slot", optimizer=owner if owners[owner] == 1 else scope)
-            self._add_scope(leaves, slot._replace(kind=kinds.from_name(owner)), shapes, by_shape)
+            self._add_scope(
+                leaves, slot._replace(kind=optimizer_names.from_name(owner)), shapes, by_shape
+            )
 
     def _add_scope(
         self, leaves: dict[str, str], slot: Note, known: set[Shape], by_shape: dict[Shape, str]
@@ -149,14 +152,16 @@ class _Inference:
     def _slot(self, name: str, has_powers: bool) -> Note | None:
         stem = strip_suffix(name)
         scope, _, leaf = stem.rpartition("/")
-        if (match := kinds.TF1_SLOT.fullmatch(leaf)) and (weight := self._weight_for(name, scope)):
+        if (match := optimizer_names.TF1_SLOT.fullmatch(leaf)) and (
+            weight := self._weight_for(name, scope)
+        ):
             note = _tf1_note(weight, match["kind"], int(match["number"] or 0))
-            return note._replace(kind=kinds.of_tf1_slot(match["kind"]))
+            return note._replace(kind=optimizer_names.of_tf1_slot(match["kind"]))
         for pattern in _KERAS_SLOTS if _HINT.search(stem) else ():
             if (match := pattern.fullmatch(stem)) and self._fits(name, match["weight"]):
                 owner, weight = match["owner"], self._by_stem[match["weight"]]
                 # In an object's key, the owner is only an attribute's name.
-                kind = None if "/.OPTIMIZER_SLOT/" in stem else kinds.from_name(owner)
+                kind = None if "/.OPTIMIZER_SLOT/" in stem else optimizer_names.from_name(owner)
                 return Note("slot", weight, match["slot"], owner, kind=kind)
         if self._has_short_powers and stem[:2] in ("m_", "v_"):
             base = stem[2:]
@@ -186,7 +191,7 @@ class _Inference:
 
 
 def _keras_state(owner: str | None, leaf: str) -> Note:
-    kind = kinds.from_name(owner or "")
+    kind = optimizer_names.from_name(owner or "")
     return Note("state", optimizer=owner, quantity=QUANTITIES.get(leaf, leaf), kind=kind)
 
 
@@ -195,7 +200,7 @@ def _tf1_note(weight: str, kind: str, number: int) -> Note:
         return Note("average", weight)
     if kind in ("adam_m", "adam_v"):
         return Note("slot", weight, kind[-1], "adam")
-    if not kinds.keeps_moments(families.kind("tf1", [kind])):
+    if not optimizer_names.keeps_moments(families.kind("tf1", [kind])):
         return Note("slot", weight, f"{kind}_{number}" if number else kind, kind)
     first = number - number % 2  # each Adam takes the next two numbers
     return Note("slot", weight, "mv"[number % 2], f"{kind}_{first}" if first else kind)

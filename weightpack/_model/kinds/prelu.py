@@ -1,7 +1,7 @@
 """PReLU. The neutral slopes are a vector: one for each channel, or one for all."""
 
-from weightpack._layouts.conversion import Conversion, Parts, Settings
-from weightpack._layouts.values import Value, squeezed
+from weightpack._model.kinds.conversion import Conversion, Parts, Settings
+from weightpack._model.values import Value, squeezed
 
 _WORDS = {"slopes": "alpha alphas weight negative_slope"}
 

@@ -6,10 +6,10 @@ from functools import cached_property
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Note
 from weightpack._core.errors import UsageError, some
-from weightpack._optimizers.families import Slot, family_of
-from weightpack._optimizers.state import OptimizerState, group_of, word_of
-from weightpack._restore import numbered
+from weightpack._model.optimizers.families import Slot, family_of
+from weightpack._model.optimizers.state import OptimizerState, group_of, word_of
 from weightpack._restore.plan import Plan
+from weightpack._restore.resume import numbered
 from weightpack._restore.target import Need
 
 _IN_ANY_FAMILY = ("average", "accumulated_gradients", "gradient_accumulator", "extra")

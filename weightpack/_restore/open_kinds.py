@@ -6,13 +6,13 @@ A `Conv`, a `ConvTranspose` and a `DenseGeneral` all have just a `kernel` and a 
 import math
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
 from weightpack._core.errors import UsageError
-from weightpack._layouts.layers import Layer, split_path
+from weightpack._model.layers import Layer, split_path
 from weightpack._restore.source import Source
-from weightpack.jax._layers import convolution_settings
 
 _TRANSPOSED = "transposed_convolution"
 _NAMES = {
@@ -102,3 +102,11 @@ class _Kernels:
         stated = int(self._stated_settings.get("input_axes", 1))
         inputs, axes = math.prod(self._neutral[:stated]), range(1, len(self._shape))
         return next((count for count in axes if math.prod(self._shape[:count]) == inputs), 1)
+
+
+def convolution_settings(kernel: Shape, module: Any = None) -> dict[str, float]:
+    groups = getattr(module, "feature_group_count", 1)
+    settings = {"rank": len(kernel) - 2, "groups": groups, "inputs": groups * kernel[-2]}
+    if hasattr(module, "transpose_kernel"):
+        settings["transpose_kernel"] = int(module.transpose_kernel)
+    return settings

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from weightpack._core import plain_json
 from weightpack._core.errors import WeightpackError, warn
-from weightpack._optimizers import families
-from weightpack._optimizers.state import ACCUMULATION
-from weightpack._roles import class_counters, kinds
+from weightpack._dialects import optimizer_names
+from weightpack._dialects.keras import counters
+from weightpack._model.optimizers import families
+from weightpack._model.optimizers.state import ACCUMULATION
 
 _HYPERPARAMETERS = (
     *("learning_rate", "beta_1", "beta_2", "epsilon", "weight_decay", "amsgrad"),
@@ -60,7 +61,7 @@ def optimizer(serialized: Any) -> OptimizerConfig:
                 {k: float(v) for k, v in numbers.items() if isinstance(v, float | bool)},
             )
         case str():  # as in compile("adam")
-            return OptimizerConfig(kinds.from_name(serialized))
+            return OptimizerConfig(optimizer_names.from_name(serialized))
     return OptimizerConfig()
 
 
@@ -100,7 +101,9 @@ def described(layer: Any, path: str, version: Any) -> tuple[str | None, dict[str
     while dig(layer, "class_name") in _WRAPPERS:
         keys = ["backward_layer"] * is_backward + ["layer", "cell"]
         layer = next(filter(None, (dig(layer, "config", key) for key in keys)), None)
-    from weightpack._layouts import keras_classes  # slow to import, and `ls` has no use for it
+    from weightpack._dialects.keras import (
+        classes as keras_classes,  # slow to import, and `ls` has no use for it
+    )
 
     return keras_classes.described(
         [str(dig(layer, "class_name"))],
@@ -115,8 +118,8 @@ def adapted_attributes(
     """What layers learned in `adapt` and keep only in the configuration, by their groups' paths."""
     layers, counts = dig(model, "config", "layers"), Counter[str]()
     for layer in layers if isinstance(layers, list) else ():
-        kind = class_counters.snake_case(str(dig(layer, "class_name")))
-        group = (*path, "layers", class_counters.numbered(kind, counts[kind]))
+        kind = counters.snake_case(str(dig(layer, "class_name")))
+        group = (*path, "layers", counters.numbered(kind, counts[kind]))
         boundaries = dig(layer, "config", "num_bins") and dig(layer, "config", "bin_boundaries")
         counts[kind] += bool(boundaries) or kind != "discretization"
         if boundaries:

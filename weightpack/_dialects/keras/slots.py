@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from weightpack._core.dtypes import Shape
-from weightpack._optimizers import families
-from weightpack._roles import kinds
+from weightpack._dialects import optimizer_names
+from weightpack._model.optimizers import families
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -49,7 +49,7 @@ class Labels:
         for start in range(min(len(parts), 4)):  # past a prefix such as training/Adam
             first, *rest = parts[start:]
             weight = self._weights.get("/".join(rest))  # Adam/m/W, of Keras 2.11
-            if weight and (start or first in kinds.SLOT_WORDS):
+            if weight and (start or first in optimizer_names.SLOT_WORDS):
                 return weight, first
         for start in range(min(len(parts), 4)):
             if weight := self._weights.get("/".join(parts[start:-1])):  # Adam/W/m
@@ -100,7 +100,7 @@ def unnamed(leaves: Sequence[str], shapes: Sequence[Shape], kind: str | None) ->
     """Each way to read slots that are not named for their weights, as up to Keras 2.3."""
     matches = [match for leaf in leaves if (match := NUMBERED.fullmatch(leaf))]
     if not matches or len(matches) != len(leaves):
-        return list(blocked(shapes)) if kinds.may_keep_moments(kind) else []
+        return list(blocked(shapes)) if optimizer_names.may_keep_moments(kind) else []
     family = families.family_of_kind(kind)
     layout = [
         (_LATER_WORDS.get((family.name if family else "", m["word"]), m["word"]), int(m["number"]))

@@ -9,9 +9,9 @@ import numpy as np
 
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, warn
-from weightpack._layouts.conversion import BIAS, KERNEL, Conversion, Parts, Settings
-from weightpack._layouts.recurrent import one_bias
-from weightpack._layouts.values import Value, derived, joined
+from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._model.kinds.recurrent import one_bias
+from weightpack._model.values import Value, derived, joined
 
 _GRU_IN_NNX = (1, 0, 2)
 _RESET_BEFORE = (

@@ -12,7 +12,7 @@ from weightpack._core.addresses import address_of
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import UsageError, some, warn
-from weightpack._optimizers.families import Family, family_of_kind
+from weightpack._model.optimizers.families import Family, family_of_kind
 
 SCHEDULED_RATE = "current_learning_rate"
 HYPERPARAMETERS = (

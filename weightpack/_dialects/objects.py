@@ -15,9 +15,9 @@ from weightpack._core import limits
 from weightpack._core.addresses import Address
 from weightpack._core.contents import STATE, Note
 from weightpack._core.dtypes import Shape
-from weightpack._roles import kinds
-from weightpack._roles.keras_slots import Labels, adam_word, unique
-from weightpack._roles.naming import LOSS_SCALE, QUANTITIES
+from weightpack._dialects import optimizer_names
+from weightpack._dialects.keras.slots import Labels, adam_word, unique
+from weightpack._dialects.tf1 import LOSS_SCALE, QUANTITIES
 
 Path = tuple[str, ...]
 
@@ -176,7 +176,7 @@ class Graph:
             *(slot for _, _, slot in optimizer.slots),
         )
         weights = (note.label for note in notes.values() if note.role == "weight" and note.label)
-        return kinds.from_labels((node.label for node in own if node.label), weights)
+        return optimizer_names.from_labels((node.label for node in own if node.label), weights)
 
     def _listed_slots(
         self, optimizer: Node, kind: str | None
@@ -234,7 +234,7 @@ class Graph:
 
 def _has_moments(optimizer: Node, kind: str | None) -> bool:
     if kind is not None:
-        return kinds.keeps_moments(kind)
+        return optimizer_names.keeps_moments(kind)
     has = optimizer.children.keys()  # RMSprop has both lists too, and a third
     return {"_momentums", "_velocities"} <= has and "_average_gradients" not in has
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from weightpack._optimizers import families
+from weightpack._model.optimizers import families
 
 TF1_SLOT = re.compile(
     r"(?P<kind>Adam|AdamW|AdamWeightDecay|LazyAdam|Nadam|Momentum|RMSProp|Adagrad|ProximalAdagrad"

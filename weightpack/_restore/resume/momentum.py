@@ -1,9 +1,9 @@
 """Converts a momentum, which some frameworks keep multiplied by the learning rate."""
 
-from weightpack._layouts.values import Value
-from weightpack._optimizers.state import SCHEDULED_RATE, group_of
-from weightpack._restore.optimizer_pairing import Match
+from weightpack._model.optimizers.state import SCHEDULED_RATE, group_of
+from weightpack._model.values import Value
 from weightpack._restore.plan import Plan
+from weightpack._restore.resume.pairing import Match
 
 
 def with_live_rate(plan: Plan, match: Match, name: str, value: Value) -> Value:

@@ -3,24 +3,28 @@
 from collections.abc import Mapping
 
 from weightpack._core.errors import some
-from weightpack._layouts.values import ABSENT, Value
-from weightpack._optimizers.state import (
+from weightpack._dialects.tf1 import LOSS_SCALE
+from weightpack._model.optimizers.state import (
     HYPERPARAMETERS,
     POWERS,
     OptimizerState,
     beta_power,
     states,
 )
-from weightpack._restore.hyperparameters import plan_hyperparameters
-from weightpack._restore.momentum import with_live_rate
-from weightpack._restore.optimizer_pairing import Match, choose
+from weightpack._model.values import ABSENT, Value
 from weightpack._restore.plan import Plan
-from weightpack._roles.naming import LOSS_SCALE
+from weightpack._restore.resume import numbered
+from weightpack._restore.resume.hyperparameters import plan_hyperparameters
+from weightpack._restore.resume.momentum import with_live_rate
+from weightpack._restore.resume.pairing import Match, choose, needs
 
 _MAKERS = {"tf1": "TF1", "keras": "Keras", "torch": "PyTorch", "optax": "optax"}
 
 
-def plan_training(plan: Plan, pairs: Mapping[str, str], reset: bool) -> None:
+def plan_training(plan: Plan, pairs: Mapping[str, str]) -> None:
+    numbered.tie(plan)
+    plan.target = plan.target.prepared(needs(plan, states(plan.source.contents)))
+    reset = plan.options.reset_optimizer
     live, saved = plan.target.contents, states(plan.source.contents)
     _averages(plan, pairs)
     ours = {state.name: state for state in states(live)}

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from weightpack._layouts.conversion import Settings
-from weightpack._layouts.layers import STOCK
+from weightpack._model.kinds.conversion import Settings
+from weightpack._model.layers import STOCK
 
 _ALIKE = {"dense", "convolution"}  # where the kernel is of size 1
 _CHANGING_OUTPUTS = ("epsilon", "norm_groups", "forget_bias", "add_zero_attn")
@@ -45,3 +45,7 @@ def changes(saved: Settings, live: Settings) -> Iterator[str]:
     for key, word in before.items():
         if now.get(key, word) != word:
             yield f"{key} was {word} and is now {now[key]}"
+
+
+def as_numbers(settings: Settings) -> dict[str, float]:
+    return dict(settings)

@@ -9,13 +9,13 @@ import numpy as np
 from weightpack._core.addresses import address_of
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import Contents, Note
-from weightpack._formats.foreign.keras.config import dig
-from weightpack._optimizers import torch_groups
-from weightpack._optimizers.families import ADAM
-from weightpack._optimizers.state import OptimizerState, states
+from weightpack._dialects.keras.config import dig
+from weightpack._dialects.torch import groups as torch_groups
+from weightpack._dialects.torch.checkpoints import PARAMETER
+from weightpack._model.optimizers.families import ADAM
+from weightpack._model.optimizers.state import OptimizerState, states
 from weightpack._restore.plan import Plan
 from weightpack._restore.source import WRAPPER
-from weightpack._roles.torch_files import PARAMETER
 
 _UNKNOWN = f"torch.{torch_groups.UNKNOWN}"
 

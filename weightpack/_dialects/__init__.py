@@ -1,0 +1,1 @@
+"""How each framework names and arranges a model's tensors. No other package reads such names."""

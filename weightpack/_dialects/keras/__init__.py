@@ -1,0 +1,1 @@
+"""The names, configurations and structure in Keras's files."""

@@ -1,0 +1,1 @@
+"""The names in PyTorch's state_dicts and checkpoints."""

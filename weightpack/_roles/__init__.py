@@ -1,1 +1,0 @@
-"""Which tensor is a weight, which a slot of which, and Adam's state in one neutral form."""
