@@ -16,7 +16,9 @@ from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Tensor
 from weightpack._dialects import optimizer_names
 from weightpack._dialects.keras import config, counters
+from weightpack._dialects.keras import optimizers as keras_optimizers
 from weightpack._dialects.keras import slots as keras_slots
+from weightpack._dialects.keras.optimizers import OptimizerConfig
 from weightpack._dialects.tf1 import LOSS_SCALE, QUANTITIES
 from weightpack._formats.foreign import plain_hdf5
 
@@ -57,7 +59,7 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
 
     weighted = [(name, weights) for name in layers if (weights := listed(base + name))]
     labels = add_layers(contents, weighted, own=listed(base + _OWN_WEIGHTS))
-    settings = config.optimizer(config.dig(about, "training_config", "optimizer_config"))
+    settings = keras_optimizers.optimizer(config.dig(about, "training_config", "optimizer_config"))
     add_optimizer(contents, listed("optimizer_weights"), labels, settings)
     if absent:  # people cut the last layer out of these files by hand
         warn(f"{where} lists {some(absent)}, and has no data for them.")
@@ -80,7 +82,7 @@ def add_layers(contents: Contents, layers: list[tuple[str, Labelled]], own: Labe
 
 
 def add_optimizer(
-    contents: Contents, variables: Labelled, weights: Labelled, settings: config.OptimizerConfig
+    contents: Contents, variables: Labelled, weights: Labelled, settings: OptimizerConfig
 ) -> None:
     if settings.hyperparameters:
         contents.hyperparameters[_OPTIMIZER] = settings.hyperparameters

@@ -10,6 +10,7 @@ from typing import Any
 
 from weightpack._core.contents import Contents
 from weightpack._dialects.keras import config
+from weightpack._dialects.keras.optimizers import OptimizerConfig
 from weightpack._formats.foreign.keras import legacy, weights_h5
 from weightpack._model.optimizers import families
 
@@ -93,7 +94,7 @@ def _add_layers(contents: Contents, weights: list[str], about: dict[str, Any]) -
         contents.notes[name] = contents.notes[name]._replace(kind=kind, settings=settings or None)
 
 
-def _optimizer(serialized: Any) -> config.OptimizerConfig:
+def _optimizer(serialized: Any) -> OptimizerConfig:
     """The optimizer's configuration, as a TF1 kind, since TensorFlow.js follows TF1's rules.
 
     Its momentum, for example, does not include the learning rate.
@@ -106,5 +107,5 @@ def _optimizer(serialized: Any) -> config.OptimizerConfig:
                 for key, value in given.items()
                 if key in words and isinstance(value, int | float) and abs(value) < 1e300
             }
-            return config.OptimizerConfig(families.kind("tf1", [name]), hyperparameters=numbers)
-    return config.OptimizerConfig()
+            return OptimizerConfig(families.kind("tf1", [name]), hyperparameters=numbers)
+    return OptimizerConfig()

@@ -9,8 +9,10 @@ from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Shape
 from weightpack._core.tensor import Tensor
 from weightpack._dialects import optimizer_names
-from weightpack._dialects.keras import config, counters
+from weightpack._dialects.keras import counters
+from weightpack._dialects.keras import optimizers as keras_optimizers
 from weightpack._dialects.keras import slots as keras_slots
+from weightpack._dialects.keras.optimizers import OptimizerConfig
 from weightpack._model.optimizers import families
 from weightpack._model.optimizers.state import ACCUMULATION
 
@@ -66,15 +68,15 @@ def add(
 
     `compiled` is the configuration of the model's own optimizer, if the file has one.
     """
-    within = list(config.optimizers_within(compiled))
+    within = list(keras_optimizers.optimizers_within(compiled))
     counts = Counter(each.name for each in within)
     by_name = {each.name: each for each in within if counts[each.name] == 1}
 
-    def settings_of(group: str) -> config.OptimizerConfig:
+    def settings_of(group: str) -> OptimizerConfig:
         name = names.get(group, "")
         is_own = _INNER.sub("", group) == "optimizer"
-        found = config.optimizer(compiled) if is_own else by_name.get(name)
-        found = found or config.OptimizerConfig()
+        found = keras_optimizers.optimizer(compiled) if is_own else by_name.get(name)
+        found = found or OptimizerConfig()
         # In a list, a group is named for its class.
         parent, _, leaf = group.rpartition("/")
         listed = optimizer_names.from_name(leaf) if parent and parent not in layers else None
@@ -111,7 +113,7 @@ def _add_one(
     owner: str,
     members: list[str],
     layers: Groups,
-    settings: config.OptimizerConfig,
+    settings: OptimizerConfig,
 ) -> None:
     if settings.hyperparameters:
         contents.hyperparameters[owner] = settings.hyperparameters
@@ -174,7 +176,7 @@ def _block_readings(
     shapes: list[Shape],
     starts: Iterable[int],
     weights: Mapping[str, Shape],
-    settings: config.OptimizerConfig,
+    settings: OptimizerConfig,
 ) -> list[tuple[int, keras_slots.Order]]:
     """Each way to read these as slots of SGD, RMSprop or Adagrad, stored one kind at a time."""
     family, stated = families.family_of_kind(settings.kind), settings.hyperparameters
