@@ -29,7 +29,7 @@ class Driver(ABC):
     """From a reason to the patterns of the built-in layers that need no row for that reason."""
     exempt_optimizers: dict
     exceptions = frozenset()
-    """The (row, route) pairs where we may refuse or warn though the framework gets it right."""
+    """The (row, route) pairs where we may refuse or warn, without asking the framework."""
 
     @property
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -96,10 +95,8 @@ def lost_by_the_framework(driver, saved, route, fresh, results):
     """The results that its own loader gets wrong. For a capture, those that no file brings back."""
     lost = set(saved.expected)
     for kind in saved.sources.keys() - {CAPTURE} if route == CAPTURE else [route]:
-        target = fresh()
-        with suppress(Exception):  # each framework has its own ways of failing
-            found = results(*driver.load(kind, saved.sources[kind], *target))
-            lost &= differing(found, saved.expected)
+        found = results(*driver.load(kind, saved.sources[kind], *fresh()))
+        lost &= differing(found, saved.expected)
     return lost
 
 

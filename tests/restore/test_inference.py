@@ -322,9 +322,20 @@ def test_into_flax():
 WORDS = ["alder", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple"]
 
 
-@settings(max_examples=150)
-@given(st.data())
-def test_a_renamed_and_reordered_model_is_loaded_rightly_or_refused(data):
+def test_a_renamed_and_reordered_model_is_mostly_loaded_and_never_wrongly():
+    loaded = []
+
+    @settings(max_examples=150, derandomize=True)
+    @given(st.data())
+    def attempt(data):
+        loaded.append(is_loaded_after_renaming(data))
+
+    attempt()
+    assert np.mean(loaded) > 0.6  # about a third of these models are ambiguous
+
+
+def is_loaded_after_renaming(data):
+    """False if the restore was refused as ambiguous. A wrong model fails the test."""
     widths = [4, *data.draw(st.lists(st.sampled_from([4, 4, 6]), min_size=2, max_size=8))]
     is_norm = [a == b and data.draw(st.booleans()) for a, b in pairwise(widths)]
 
@@ -357,5 +368,6 @@ def test_a_renamed_and_reordered_model_is_loaded_rightly_or_refused(data):
         wp.torch.restore(source, new, match="infer", example=example)
     except wp.RestoreError as error:
         assert "nothing says which" in str(error)
-    else:
-        assert torch.equal(new(VECTORS), old(VECTORS))
+        return False
+    assert torch.equal(new(VECTORS), old(VECTORS))
+    return True

@@ -1,7 +1,6 @@
 """What "loaded" promises, judged by a model's outputs and by its next training steps."""
 
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
 import models
@@ -255,12 +254,11 @@ def test_a_tied_parameter_takes_equal_tensors_only(torch):
 
 
 @pytest.mark.parametrize("file", ["a", "a.npz", "a.h5", "a.safetensors", "a.ckpt"])
-def test_a_layout_survives_a_writer_or_is_called_unknown(tmp_path, torch, keras, file):
+def test_a_layout_survives_a_writer(tmp_path, torch, keras, file):
     old = shake(models.mlp(keras, ["fc"], [5]))
     new = torch.nn.ModuleDict({"fc": torch.nn.Linear(5, 5)})
     wp.save(tmp_path / file, wp.tf.capture(old))
-    if objects(lambda: wp.torch.restore(tmp_path / file, new)):
-        wp.torch.restore(tmp_path / file, new, layout="tf")
+    wp.torch.restore(tmp_path / file, new)
     assert_near(new.fc(torch.tensor(X)), old(X))
 
 
@@ -270,11 +268,8 @@ def test_reshape_does_not_stand_in_for_a_transpose(torch, keras, how, width):
     old, new = torch.nn.Linear(5, width), models.mlp(keras, ["fc"], [width])
     source = wp.torch.capture(old) if how == "capture" else old.state_dict()
     names = {"weight": "fc/kernel", "bias": "fc/bias"}
-    expected = new(X)  # if it is refused
-    with suppress(wp.WeightpackError):
-        wp.tf.restore(source, new, rename=names, reshape=True)
-        expected = old(torch.tensor(X))
-    assert_near(new(X), expected)
+    wp.tf.restore(source, new, rename=names, reshape=True)
+    assert_near(new(X), old(torch.tensor(X)))
 
 
 @pytest.mark.parametrize("how", ["arrays", "rules"])
@@ -296,7 +291,7 @@ def test_a_negative_second_moment_is_refused_where_no_optimizer_is_named(tmp_pat
     old, momentum = models.mlp(k3), k3.optimizers.SGD(0.01, momentum=0.9)
     models.train(old, momentum, 2)
     path = models.save(tmp_path, "model.weights.h5", old, momentum)
-    with refused(None):
+    with refused("negative"):
         wp.tf.restore(path, models.mlp(k3), k3.optimizers.RMSprop(0.01))
 
 

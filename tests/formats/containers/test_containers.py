@@ -141,9 +141,12 @@ def test_a_directory_that_is_no_archive_is_never_replaced(path):
 
 def test_a_strangers_file_in_an_archive_is_never_deleted(tmp_path):
     wp.convert(RUN, tmp_path / "a")
-    (tmp_path / "a" / "notes.txt").touch()
+    (tmp_path / "a" / "notes.txt").write_text("years")
+    before = snapshot(tmp_path)
     with refused("notes.txt"):
         wp.convert(RUN, tmp_path / "a", overwrite=True)
+    assert (tmp_path / "a" / "notes.txt").read_text() == "years"
+    assert snapshot(tmp_path) == before
 
 
 def test_unknown_ending_lists_the_known(tmp_path):
