@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 from fastcrc import crc32
-from helpers import ROOT, assert_same, roles
+from helpers import ROOT, assert_same, keras_of, roles
 
 import weightpack as wp
 from weightpack._core import trees
@@ -121,6 +121,37 @@ def test_a_golden_training_resumes(name):
         optimizer.step()
     torch.testing.assert_close(module.state_dict(), expected_module.state_dict())
     assert (extra["scheduler"].last_epoch, extra["progress"]) == (1, ADDED["PROGRESS"])
+
+
+@pytest.mark.parametrize("name", ADDED["KERAS_FILES"])
+def test_a_golden_keras_training_resumes(name):
+    keras_of(3)
+    found, expected = ADDED["new_keras"](), ADDED["trained_keras"]()
+    found[1].learning_rate = 9.0
+    wp.keras.restore(LATER / name, *found, hyperparameters=True)
+    for training in (found, expected):
+        ADDED["keras_step"](*training)
+    outputs = [model(ADDED["SEQUENCES"]) for model, _ in (found, expected)]
+    np.testing.assert_allclose(*outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ADDED["KERAS_FILES"])
+def test_a_golden_keras_capture_says_what_its_layers_are(name):
+    with opened(LATER / name, None) as contents:
+        assert contents.layout == "tf"
+        notes = [contents.note(weight) for weight in contents.named("weight")]
+        assert {note.kind for note in notes} == {"convolution", "norm", "dense"}
+        assert {note.settings["epsilon"] for note in notes if note.kind == "norm"} == {0.125}
+
+
+def test_a_golden_optax_training_resumes():
+    pytest.importorskip("optax")
+    step = ADDED["optax_step"]
+    other = step({"params": {"dense": {"kernel": -KERNEL}}})
+    *found, _ = wp.jax.restore(LATER / "optax.npz", *other)
+    expected = step({"params": {"dense": {"kernel": KERNEL}}})
+    kernels = [step(*each)[0]["params"]["dense"]["kernel"] for each in (found, expected)]
+    np.testing.assert_allclose(*kernels, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Programs that were written for the first release keep working."""
+"""Programs that were written for an earlier release keep working."""
 
 import importlib
 import json
@@ -16,7 +16,14 @@ import weightpack as wp
 FIRST = ROOT / "fixtures" / "v1"
 REMOTE_PAGE = FIRST / "examples" / "remote.md"
 LOCAL_PAGES = sorted(set(FIRST.glob("examples/*.md")) - {REMOTE_PAGE})
-PROMISED = json.loads((FIRST / "interface.json").read_text())
+PROMISED = {
+    file.parent.name: json.loads(file.read_text())
+    for file in sorted(ROOT.glob("fixtures/v*/interface.json"))
+}
+MODULES = [(release, module) for release in PROMISED for module in PROMISED[release]["modules"]]
+NEEDS = {"weightpack.torch": "torch", "weightpack.jax": "jax", "weightpack.keras": "keras"}
+CHANGED_DEFAULTS = {("restore", "hyperparameters")}
+"""Changed on purpose, each with an upgrade step in the changelog."""
 RECORDER = runpy.run_path(str(ROOT / "fixtures" / "make_promises.py"))
 
 
@@ -32,19 +39,28 @@ def test_its_remote_examples_are_still_in_the_manual():
     assert set(EXAMPLE.findall(text_of(REMOTE_PAGE))) <= set(today)
 
 
-@pytest.mark.parametrize("module", PROMISED["modules"])
-def test_its_names_and_signatures_hold(module):
-    if module == "weightpack.torch":
-        pytest.importorskip("torch")
-    promised = PROMISED["modules"][module]
+def without_changed_defaults(name, parameters):
+    keywords = (parameter.partition("=")[0] for parameter in parameters)
+    return [
+        f"{keyword}=" if (name, keyword) in CHANGED_DEFAULTS and "=" in parameter else parameter
+        for keyword, parameter in zip(keywords, parameters, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("release, module", MODULES)
+def test_its_names_and_signatures_hold(release, module):
+    if module in NEEDS:
+        pytest.importorskip(NEEDS[module], minversion="3" if module.endswith("keras") else None)
+    promised = PROMISED[release]["modules"][module]
     today = RECORDER["interface"](importlib.import_module(module))
     assert promised.keys() - today.keys() == set()
-    for name, before in promised.items():
-        if before is not None:
+    for name in promised:
+        if promised[name] is not None:
+            before, now = (without_changed_defaults(name, each[name]) for each in (promised, today))
             positional = list(takewhile("*".__ne__, before))
-            assert today[name][: len(positional)] == positional, name
-            assert set(before) - {"*"} <= set(today[name]), name
-            assert all("=" in added for added in set(today[name]) - {"*", *before}), name
+            assert now[: len(positional)] == positional, name
+            assert set(before) - {"*"} <= set(now), name
+            assert all("=" in added for added in set(now) - {"*", *before}), name
 
 
 def test_its_edits_are_still_keywords(tmp_path):
@@ -65,7 +81,8 @@ def test_its_edits_are_still_keywords(tmp_path):
         assert "b" not in result
 
 
-def test_its_commands_keep_their_options():
+@pytest.mark.parametrize("release", PROMISED)
+def test_its_commands_keep_their_options(release):
     today = RECORDER["options"]()
-    for command, flags in PROMISED["commands"].items():
+    for command, flags in PROMISED[release]["commands"].items():
         assert set(flags) <= set(today[command]), command
