@@ -14,8 +14,9 @@ from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import WEIGHT, Contents, Layout
 from weightpack._core.errors import UsageError
 from weightpack._edits.merge import merge
-from weightpack._formats import detection, resolving
+from weightpack._formats import resolving
 from weightpack._formats.foreign.tensorflow import state_file
+from weightpack._formats.foreign.tensorflow.roles import add_roles
 from weightpack._storage import GivenLocation, Location, StorageOptions, locate
 
 
@@ -42,7 +43,7 @@ class Opener:
 
     def merged(self, source: Source) -> Contents:
         parts = self.each(source)
-        return parts[0] if len(parts) == 1 else merge(parts, detection.add_roles)
+        return parts[0] if len(parts) == 1 else merge(parts, add_roles)
 
     def each(self, source: Source) -> list[Contents]:
         """Reads each source. Several files of one checkpoint, as from `model.*`, count as one."""
@@ -107,7 +108,7 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
                 if prefix not in judged:
                     judged[prefix] = state_dicts.layout_of(holder)
                 known[name], contents.notes[name] = judged[prefix], WEIGHT
-    detection.add_roles(contents)
+    add_roles(contents)
     if len(shared := set(known.values())) == 1:
         # An epoch or a list of losses beside a model has no axes to order.
         axisless = (name for name, tensor in contents.tensors.items() if len(tensor.shape) < 2)

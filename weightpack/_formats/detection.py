@@ -2,10 +2,10 @@
 
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UnsupportedError, damaged, warn
-from weightpack._dialects import tf1
-from weightpack._formats import diagnosis, npy
+from weightpack._formats import diagnosis
 from weightpack._formats.containers import directory, h5, h5_index, npz
 from weightpack._formats.foreign import (
+    npy,
     npy_folder,
     plain_hdf5,
     safetensors,
@@ -16,14 +16,7 @@ from weightpack._formats.foreign import (
     zips,
 )
 from weightpack._formats.foreign.keras import legacy, package, weights_h5
-from weightpack._formats.foreign.tensorflow import (
-    graph,
-    object_graph,
-    saved_model,
-    state_file,
-    table,
-    v1,
-)
+from weightpack._formats.foreign.tensorflow import graph, saved_model, state_file, table, v1
 from weightpack._formats.foreign.torch import files as torch_files
 from weightpack._formats.format_entry import Marker, Members, Packing, Reader, Signature
 from weightpack._formats.payloads import ZipMember
@@ -199,10 +192,3 @@ def read_file(file: File) -> Contents | Location:
     if packing := packing_of(file):
         return packing.unpack(file)
     raise UnsupportedError(f"{diagnosis.unknown(file, file.peek(0, HEAD_BYTES))} {WHAT_WE_READ}.")
-
-
-def add_roles(contents: Contents) -> None:
-    """Infers the roles of tensors that no header or Keras file has described."""
-    if object_graph.KEY not in contents.notes:
-        object_graph.annotate(contents)
-    tf1.infer(contents)

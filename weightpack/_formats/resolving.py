@@ -25,6 +25,7 @@ from weightpack._core.tensor import Bytes, InMemory, Tensor, read_bits
 from weightpack._formats import detection, searching, series, step_names
 from weightpack._formats.containers import directory
 from weightpack._formats.foreign.tensorflow import bundle, prefixes, state_file, v1
+from weightpack._formats.foreign.tensorflow.roles import add_roles
 from weightpack._formats.step_names import Entry
 from weightpack._storage import Location
 
@@ -259,7 +260,7 @@ def _finish(contents: Contents, location: Location) -> Contents:
     contents.has_checksums |= location.has_checksums
     limits.check_names(location, contents.tensors)
     if not contents.has_header:
-        detection.add_roles(contents)
+        add_roles(contents)
         if contents.step is None:
             contents.step = _step(contents, location.name)
     return contents

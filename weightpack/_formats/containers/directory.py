@@ -17,8 +17,8 @@ from weightpack._core.errors import (
     some,
 )
 from weightpack._core.tensor import Bytes, Tensor
-from weightpack._formats import npy
-from weightpack._formats.containers import header
+from weightpack._formats import header
+from weightpack._formats.foreign import npy
 from weightpack._formats.payloads import Stored, WriteOptions, payload_size, pour
 from weightpack._storage import UNFINISHED, File, Location
 

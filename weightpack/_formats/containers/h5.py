@@ -21,7 +21,8 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import warn
 from weightpack._core.tensor import CHUNK_BYTES, Cursor, Tensor, crc32c, slabs
-from weightpack._formats.containers import h5_index, header
+from weightpack._formats import header
+from weightpack._formats.containers import h5_index
 from weightpack._formats.containers.h5_index import Piece
 from weightpack._formats.containers.h5_streams import GuardedFile, SparseFile
 from weightpack._formats.foreign import plain_hdf5

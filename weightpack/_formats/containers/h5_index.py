@@ -17,7 +17,7 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import damaged
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, bytes_of, crc32c
-from weightpack._formats.containers import header
+from weightpack._formats import header
 from weightpack._formats.payloads import Stored, checked
 from weightpack._storage import File
 

@@ -18,8 +18,8 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import damaged
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, crc32c, zip_crc32
-from weightpack._formats import npy
-from weightpack._formats.containers import header
+from weightpack._formats import header
+from weightpack._formats.foreign import npy
 from weightpack._formats.payloads import (
     Stored,
     WriteOptions,

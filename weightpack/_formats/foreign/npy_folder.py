@@ -4,7 +4,7 @@ from weightpack._core import limits, plain_json
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UnsupportedError
 from weightpack._core.tensor import Tensor
-from weightpack._formats import npy
+from weightpack._formats.foreign import npy
 from weightpack._storage import Location
 
 INDEX = "info.json"

@@ -14,7 +14,7 @@ from weightpack._core.contents import Contents, Layout
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged, some, warn
 from weightpack._core.tensor import Tensor
-from weightpack._formats.containers import header
+from weightpack._formats import header
 from weightpack._formats.foreign.packed_bits import Unpacked
 from weightpack._formats.payloads import Stored, WriteOptions, check_within_files, pour
 from weightpack._storage import File, Location

@@ -9,7 +9,7 @@ from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UnsupportedError, WeightpackError, damaged, some, warn
 from weightpack._core.tensor import Tensor
-from weightpack._formats import npy
+from weightpack._formats.foreign import npy
 from weightpack._formats.payloads import ZipMember, Zipped
 from weightpack._storage import File, Location, Part, Scratch, Tree
 

@@ -9,8 +9,8 @@ import json
 from weightpack._core import limits, plain_json
 from weightpack._core.contents import WEIGHT, Contents
 from weightpack._core.errors import damaged
-from weightpack._formats import detection
-from weightpack._formats.containers import header
+from weightpack._formats import header
+from weightpack._formats.foreign.tensorflow.roles import add_roles
 
 
 def encode(contents: Contents) -> bytes | None:
@@ -47,5 +47,5 @@ def apply(data: bytes, contents: Contents, index: object) -> None:
 
 def _is_inferred(contents: Contents) -> bool:
     as_read = Contents(dict(sorted(contents.tensors.items())), origin=contents.origin)
-    detection.add_roles(as_read)
+    add_roles(as_read)
     return all(as_read.note(name) == contents.note(name) for name in contents.tensors)
