@@ -12,7 +12,7 @@ from weightpack._archive import Archive, OneSource, Source
 from weightpack._compare import difference, verification
 from weightpack._compare.difference import Diff
 from weightpack._compare.verification import Verification
-from weightpack._core import plain_json, progress, threads
+from weightpack._core import plain_json, progress, provenance, threads
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import DamagedError, UsageError
@@ -75,7 +75,8 @@ def load(
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:
-        A dict from each tensor's name to a NumPy array.
+        A dict from each tensor's name to a NumPy array. If you save or restore these very arrays,
+        they keep their layout.
 
     Raises:
         NotFoundError: The source is not there.
@@ -91,9 +92,12 @@ def load(
     """
     with opened(source, storage_options) as contents:
         if mmap:
-            return {name: tensor.map() for name, tensor in contents.tensors.items()}
-        contents.announce()
-        return threads.read_all(contents.tensors, contents.is_local)
+            arrays = {name: tensor.map() for name, tensor in contents.tensors.items()}
+        else:
+            contents.announce()
+            arrays = threads.read_all(contents.tensors, contents.is_local)
+    provenance.remember(arrays, contents)
+    return arrays
 
 
 @public

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from weightpack._core import dtypes
+from weightpack._core import dtypes, provenance
 from weightpack._core.contents import Contents, Layout, Role
 from weightpack._core.dtypes import Array, Shape
 from weightpack._core.errors import NoSuchTensorError, printable, some
@@ -228,7 +228,9 @@ class Archive(_ByName[Array]):
     def __getitem__(self, name: str) -> Array:
         tensor = look_up(self._contents, name)
         tensor.announce()
-        return tensor.read()
+        array = tensor.read()
+        provenance.remember({name: array}, self._contents)
+        return array
 
     # Mapping's own would read everything, and then trip over the arrays. See `weightpack.diff`.
     __eq__ = object.__eq__

@@ -9,12 +9,14 @@ from typing import Any
 
 from weightpack import names
 from weightpack._archive import Archive, Source
-from weightpack._core import layouts, state_dicts
+from weightpack._core import layouts, provenance, state_dicts
 from weightpack._core.arrays import as_tensor
-from weightpack._core.contents import WEIGHT, Contents, Layout
+from weightpack._core.contents import WEIGHT, Contents, Layout, Note
 from weightpack._core.errors import UsageError
+from weightpack._core.provenance import Provenance
 from weightpack._edits.merge import merge
 from weightpack._formats import resolving
+from weightpack._formats.foreign import shards
 from weightpack._formats.foreign.tensorflow import state_file
 from weightpack._formats.foreign.tensorflow.roles import add_roles
 from weightpack._storage import GivenLocation, Location, StorageOptions, locate
@@ -42,11 +44,15 @@ class Opener:
         return Archive(contents, self._locations)
 
     def merged(self, source: Source) -> Contents:
-        parts = self.each(source)
+        given = self._distinct(source)
+        parts = shards.rejoined([(one, _read(one)) for one in given])
         return parts[0] if len(parts) == 1 else merge(parts, add_roles)
 
     def each(self, source: Source) -> list[Contents]:
-        """Reads each source. Several files of one checkpoint, as from `model.*`, count as one."""
+        return list(map(_read, self._distinct(source)))
+
+    def _distinct(self, source: Source) -> list[Location | Mapping[str, Any]]:
+        """Several files of one checkpoint, as from `model.*`, count as one source."""
         sources = source if isinstance(source, list | tuple) else [source]
         if not sources:
             raise UsageError("The list of sources is empty.")
@@ -60,11 +66,7 @@ class Opener:
                 whole = resolving.whole_of(location) if len(sources) > 1 else location
                 distinct.setdefault(whole.identity, whole)
         given = list(distinct.values())
-        return [
-            resolving.read(one) if isinstance(one, Location) else contents_of(one)
-            for one in given
-            if not _is_redundant_state_file(one, given)
-        ]
+        return [one for one in given if not _is_redundant_state_file(one, given)]
 
     def _locate(self, source: Any) -> Location:
         if isinstance(source, str | os.PathLike):
@@ -100,14 +102,22 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
     contents = Contents({name: as_tensor(value, f"Tensor {name!r}") for name, value, _ in leaves})
     known: dict[str, Layout | None] = {}
     judged: dict[str, Layout] = {}
-    for name, _, holders in leaves:
+    nested: dict[str, Provenance] = {}
+    loaded: dict[str, Provenance] = {}
+    for name, value, holders in leaves:
         for prefix, holder in holders:
             if isinstance(holder, Archive):
-                known[name] = holder._contents.layout_of(name.removeprefix(prefix))
+                nested[name] = Provenance(name.removeprefix(prefix), holder._contents)
             elif state_dicts.is_state_dict(holder):
                 if prefix not in judged:
                     judged[prefix] = state_dicts.layout_of(holder)
                 known[name], contents.notes[name] = judged[prefix], WEIGHT
+        if name not in known and (found := provenance.recall(value)):
+            loaded[name] = found
+    # A matrix of the caller's own making may be one step of a conversion by hand.
+    others = contents.tensors.keys() - loaded.keys() - nested.keys() - known.keys()
+    is_by_hand = any(len(contents.tensors[name].shape) > 1 for name in others)
+    known |= _inherit(contents, nested if is_by_hand else loaded | nested)
     add_roles(contents)
     if len(shared := set(known.values())) == 1:
         # An epoch or a list of losses beside a model has no axes to order.
@@ -116,6 +126,27 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
     if known:
         layouts.assign(contents, known)
     return contents
+
+
+def _inherit(contents: Contents, origins: Mapping[str, Provenance]) -> dict[str, Layout | None]:
+    """Gives tensors the notes that they had in their sources, and returns their layouts.
+
+    Roles and addresses tie a tensor to others, so they hold only if none is new or renamed.
+    """
+    is_unchanged = all(name in origins and origins[name].name == name for name in contents.tensors)
+    for name, (old, source) in origins.items():
+        note = source.note(old)
+        if is_unchanged and old in source.notes:
+            contents.notes[name] = note
+            if note.optimizer:
+                contents.hyperparameters |= source.hyperparameters
+        elif note.role == "weight" and note.kind:
+            contents.notes[name] = Note(kind=note.kind, settings=note.settings)
+    return {name: source.layout_of(old) for name, (old, source) in origins.items()}
+
+
+def _read(source: Location | Mapping[str, Any]) -> Contents:
+    return resolving.read(source) if isinstance(source, Location) else contents_of(source)
 
 
 def _is_redundant_state_file(one: object, given: Sequence[object]) -> bool:

@@ -88,7 +88,8 @@ def test_a_plain_checkpoint_has_no_record(tmp_path):
     tf = pytest.importorskip("tensorflow")
     own = tf.train.Checkpoint(w=tf.Variable(MATRIX)).write(str(tmp_path / "own"))
     wp.convert(own, tmp_path / "a.ckpt")
-    wp.save(tmp_path / "b.ckpt", {"w": MATRIX, "w/Adam": MATRIX, "global_step": 3})
+    tensors = {"w": MATRIX, "w/Adam": MATRIX, "global_step": 3}
+    wp.convert(tensors, tmp_path / "b.ckpt", rules={"rules": [], "layout": "tf"})
     for name in ("a.ckpt", "b.ckpt"):
         assert b"layout" not in (tmp_path / f"{name}.index").read_bytes()
         assert set(layouts(tmp_path / name).values()) == {"tf"}

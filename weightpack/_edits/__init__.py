@@ -1,13 +1,15 @@
 """Lazy steps from one set of tensors to another. Slots and averages follow their weight."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from weightpack._core import layouts
 from weightpack._core.contents import Contents
 from weightpack._edits import cast, cleaning, renaming, selection
 from weightpack._edits.renaming import Rename
 from weightpack._edits.rules import Rules, read_rules, with_layout
-from weightpack._edits.shaping import Origins
+from weightpack._edits.shaping import Origins, as_given
 
 Patterns = str | Iterable[str] | None
 
@@ -58,10 +60,17 @@ def apply(
     steps, layout = read_rules(rules) if rules is not None else ([], None)
     for rule in steps:
         state = state.remade(*rule.apply(state.contents))
+    if any(rule.transposes for rule in steps):  # renames may have put a layer together since
+        turned = [n for n, note in state.contents.notes.items() if note.layout == "given"]
+        state = state._replace(contents=as_given(state.contents, turned))
     if layout is not None:
         state = state._replace(contents=with_layout(state.contents, layout))
     if dtype is not None:
         state = state._replace(contents=cast.cast_weights(state.contents, dtype))
+    if any(note.layout for note in state.contents.notes.values()):  # they may share one by now
+        result = replace(state.contents, notes=dict(state.contents.notes))
+        layouts.assign(result, layouts.known_in([result]))
+        state = state._replace(contents=result)
     return state
 
 

@@ -21,12 +21,14 @@ def average(sources: list[Contents]) -> Contents:
     for source in sources:
         _check_alike(source, newest)
     _check_layouts(sources)
-    tensors = dict(newest.tensors)
+    tensors, weights = dict(newest.tensors), set(newest.named("weight"))
     for name in newest.named("weight", "average"):
         is_inexact = tensors[name].dtype.is_float or "complex" in tensors[name].dtype.name
         if is_inexact and all(name in source.tensors for source in sources):
             tensors[name] = _Mean([source.tensors[name] for source in sources], tensors[name])
-    mean = replace(newest, tensors=tensors, notes=dict(newest.notes), audits=[])
+    # The newest may be a plain dict, and another source know what its layers are.
+    notes = {n: note for s in sources for n, note in s.notes.items() if note.kind and n in weights}
+    mean = replace(newest, tensors=tensors, notes=notes | newest.notes, audits=[])
     layouts.assign(mean, layouts.known_in([newest, *sources]))
     return mean
 

@@ -27,6 +27,7 @@ class Rule:
     def __init__(self, fields: Mapping[str, Any], where: str) -> None:
         self._fields, self._where = fields, f"{where} ({fields['match']!r})"
         self._pieces: Sequence[str] = fields.get("split") or fields.get("concat") or ()
+        self.transposes = "transpose" in fields
         try:
             self._pattern = re.compile(fields["match"])
             for replacement in (fields.get("rename", ""), *self._pieces):
@@ -49,7 +50,7 @@ class Rule:
             return selection.only(contents, contents.tensors.keys() - dropped), {}
         if self._pieces:
             return self._split_or_concat(Shaper(contents, self._where), matched)
-        if "transpose" in fields:
+        if self.transposes:
             contents = Shaper(contents, self._where).transpose(matched, fields["transpose"])
         if "reshape" in fields:
             contents = Shaper(contents, self._where).reshape(matched, fields["reshape"])

@@ -43,7 +43,8 @@ class Shaper:
 
     def transpose(self, names: set[str], given: Sequence[int] | Literal[True]) -> Contents:
         tensors = dict(self._tensors)
-        for name in sorted(selection.with_followers(self._contents, names)):
+        names = selection.with_followers(self._contents, names)
+        for name in sorted(names):
             if self._is_number(name):
                 continue
             natural = list(range(len(tensors[name].shape)))
@@ -51,8 +52,7 @@ class Shaper:
             if sorted(axes) != natural:
                 raise self._misfit(f"the axes {axes} don't fit", name)
             tensors[name] = Transposed(tensors[name], axes)
-        notes = {name: _as_given(note) for name, note in self._contents.notes.items()}
-        return replace(self._contents, tensors=tensors, notes=notes, layout="given")
+        return as_given(replace(self._contents, tensors=tensors), names)
 
     def reshape(self, names: set[str], given: Sequence[int] | Literal["squeeze"]) -> Contents:
         tensors = dict(self._tensors)
@@ -131,7 +131,7 @@ class Shaper:
             (t.dtype.name, len(t.shape), with_size(t.shape, axis, 0))
             for t in (tensors[name] for name in names)
         }
-        if len(forms) > 1 or len(layouts) > 1:
+        if len(forms) > 1 or (len(layouts) > 1 and "given" not in layouts):
             found = ", ".join(f"{name!r} is {tensors[name].describe()}" for name in names)
             raise UsageError(
                 f"{self._where}: expected one dtype, one layout, and shapes that differ only in "
@@ -163,6 +163,8 @@ class Shaper:
     def _made(self, tensor: Tensor, origins: tuple[str, ...], weight: str) -> _Made:
         """Names a new weight or slot. It loses its label and address, being in no saved model."""
         old, note = origins[0], self._note(origins[0])._replace(label=None, address=None)
+        if any(self._contents.layout_of(name) == "given" for name in origins):
+            note = _given(note)
         if note.variable is None:
             return _Made(weight, tensor, note, origins)
         name = renaming.substituted(old, strip_suffix(note.variable), strip_suffix(weight))
@@ -213,7 +215,22 @@ class Shaper:
         )
 
 
-def _as_given(note: Note) -> Note:
-    """The note without what would make a restore convert a tensor that the user transposed."""
-    note = note._replace(layout=None)
+def as_given(contents: Contents, arranged: Collection[str]) -> Contents:
+    """Marks tensors as arranged by the user, so that no restore converts them.
+
+    A layer is converted whole or not at all, so the mark goes on its other tensors too.
+    """
+    layers = {_layer_of(name) for name in arranged if contents.note(name).role == "weight"}
+    weights = {name for name in contents.named("weight") if _layer_of(name) in layers}
+    marked = selection.with_followers(contents, {*arranged, *weights})
+    notes = contents.notes | {n: _given(contents.note(n)) for n in contents.tensors if n in marked}
+    return replace(contents, notes=notes)
+
+
+def _layer_of(name: str) -> str:
+    return strip_suffix(name).replace(".", "/").rpartition("/")[0]
+
+
+def _given(note: Note) -> Note:
+    note = note._replace(layout="given")
     return note._replace(kind=None, settings=None) if note.role == "weight" else note

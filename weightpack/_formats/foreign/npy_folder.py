@@ -25,4 +25,5 @@ def read(folder: Location) -> Contents:
             location = folder.member(f"{file_name}.npy")
         tensors |= npy.read_file(location.open(hold=False), name)
     step = int(folder.name) if folder.name.isdecimal() else None
-    return Contents(tensors, format="npy folder", step=step, layout="tf")
+    is_tensorflow = all(name.endswith(":0") for name in index)  # as only it names variables
+    return Contents(tensors, format="npy folder", step=step, layout="tf" if is_tensorflow else None)

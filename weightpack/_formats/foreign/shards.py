@@ -1,6 +1,7 @@
-"""A JSON index whose `weight_map` names the files of one model: Keras, safetensors or PyTorch."""
+"""One model in several files, which a JSON `weight_map` lists: Keras, safetensors or PyTorch."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from weightpack._core import layouts, plain_json
@@ -12,7 +13,7 @@ from weightpack._formats import diagnosis
 from weightpack._formats.foreign import plain_hdf5, safetensors
 from weightpack._formats.foreign.keras import weights_h5
 from weightpack._formats.foreign.torch import files as torch_files
-from weightpack._storage import File
+from weightpack._storage import File, Location
 
 
 def matches(head: bytes) -> bool:
@@ -39,10 +40,8 @@ def read(index: File) -> Contents:
             found = part.tensors
             is_torch |= not _is_safetensors(file)
         else:
-            region, is_keras = plain_hdf5.Region(file, 0, file.size), True
-            with region.opened() as root:
-                found = plain_hdf5.scan(root, region)
-                layer_names |= weights_h5.layer_names(root, found)
+            found, names = weights_h5.scan(plain_hdf5.Region(file, 0, file.size))
+            layer_names, is_keras = layer_names | names, True
         if twice := found.keys() & tensors.keys():
             raise damaged(index, f"two of its shards both hold {some(twice)}")
         tensors |= found
@@ -59,6 +58,38 @@ def read(index: File) -> Contents:
     tf1.infer(contents)
     layouts.assign(contents, layouts.known_in(parts))
     return contents
+
+
+def rejoined(sources: Sequence[tuple[object, Contents]]) -> list[Contents]:
+    """The contents of the sources, with any shards of Keras's read as one file.
+
+    Keras knows a layer by its place among all the others, which no single shard shows.
+    """
+    if len(sources) == 1:
+        return [sources[0][1]]
+    tensors: dict[str, Tensor] = {}
+    layer_names: dict[str, str] = {}
+    parts, others = [], []
+    for source, part in sources:
+        is_new = part.format == weights_h5.FORMAT and tensors.keys().isdisjoint(part.tensors)
+        if is_new and (region := _hdf5_at(source)):
+            tensors |= part.tensors
+            layer_names |= weights_h5.scan(region)[1]
+            parts.append(part)
+        else:
+            others.append(part)
+    if len(parts) < 2:
+        return [part for _, part in sources]
+    whole = weights_h5.describe(tensors, layer_names)
+    whole.origin = " + ".join(part.origin for part in parts)
+    whole.is_local = all(part.is_local for part in parts)
+    return [whole, *others]
+
+
+def _hdf5_at(source: object) -> plain_hdf5.Region | None:
+    file = source.open() if isinstance(source, Location) and source.is_file() else None
+    is_hdf5 = file and file.peek(0, len(plain_hdf5.MAGIC)) == plain_hdf5.MAGIC
+    return plain_hdf5.Region(file, 0, file.size) if file and is_hdf5 else None
 
 
 def _flat(file: File) -> Contents | None:

@@ -101,10 +101,7 @@ def _assets(
 
 def _read(region: plain_hdf5.Region, texts: dict[str, bytes], assets: dict[str, str]) -> Contents:
     parsed: dict[str, Any] = {name: config.parse(text, region.file) for name, text in texts.items()}
-    with region.opened() as root:
-        tensors = plain_hdf5.scan(root, region)
-        names = weights_h5.layer_names(root, tensors)
-    contents = weights_h5.describe(tensors, names, parsed.get(CONFIG), assets)
+    contents = weights_h5.describe(*weights_h5.scan(region), parsed.get(CONFIG), assets)
     contents.format = "Keras model"
     version = config.dig(parsed.get(METADATA), "keras_version")
     about = contents.metadata.setdefault("keras", {})

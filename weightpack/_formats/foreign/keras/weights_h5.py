@@ -15,6 +15,8 @@ from weightpack._dialects.keras import config, counters
 from weightpack._formats.foreign import plain_hdf5
 from weightpack._formats.foreign.keras import weights_h5_optimizers
 
+FORMAT = "Keras weights"
+
 _VARIABLE = re.compile(r"((?P<owner>.+)[/\\])?vars[/\\](?P<key>(?P<index>\d{1,9})|.+)")
 _METRIC = re.compile(r"(^|/)(_?metrics|_compile_metrics|_loss_tracker|compiled_metrics)(/|$)")
 _WEIGHT_NAMES = {
@@ -52,6 +54,13 @@ def layer_names(root: Any, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     }
 
 
+def scan(region: plain_hdf5.Region) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of a file that is known to have this layout, and its `layer_names`."""
+    with region.opened() as root:
+        tensors = plain_hdf5.scan(root, region)
+        return tensors, layer_names(root, tensors)
+
+
 def describe(
     tensors: dict[str, Tensor],
     names: dict[str, str],
@@ -66,7 +75,7 @@ def describe(
     matched = {name: match for name in tensors if (match := _VARIABLE.fullmatch(name))}
     for name, match in sorted(matched.items(), key=lambda item: _place(item[1])):
         groups.setdefault((match["owner"] or "").replace("\\", "/"), []).append(name)
-    contents = Contents(tensors, format="Keras weights", layout="tf")
+    contents = Contents(tensors, format=FORMAT, layout="tf")
     optimizers = weights_h5_optimizers.find(groups, tensors, names)
     layers = {o: groups[o] for o in groups if o not in optimizers and not _METRIC.search(o)}
     files = {path.rpartition("/")[::2]: text for path, text in (assets or {}).items()}
