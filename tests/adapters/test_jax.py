@@ -353,7 +353,7 @@ def test_pytorchs_adam_and_its_schedule_go_on_in_optax_and_back(torch, chain):
         step(index)
     close(params["b"]["kernel"], model["b"].weight.detach().T)
     wp.torch.restore(
-        wp.jax.capture(params, state), model, optimizer, hyperparameters=chain == "injected"
+        wp.jax.capture(params, state), model, optimizer, hyperparameters=chain == "finite"
     )
     step(6)
     close(train(tx, params, state, 1)[0]["b"]["kernel"], model["b"].weight.detach().T)
@@ -368,14 +368,14 @@ def test_a_tf1_run_gives_its_slots_and_its_step():
     np.testing.assert_array_equal(adam.nu["net"]["fc1"]["kernel"], saved["net/fc1/kernel/Adam_1"])
 
 
-def test_injected_hyperparameters_are_assigned_on_request():
+def test_injected_hyperparameters_are_assigned():
     make = optax.inject_hyperparams(optax.adam)
     tx = make(0.03, b1=0.8)
     trained, fresh = train(tx, toy(), tx.init(toy())), (toy(), make(0.1).init(toy()))
     source = wp.jax.capture(*trained)
-    with warns("learning_rate was 0.03"):
-        assert wp.jax.restore(source, *fresh)[1].hyperparams == fresh[1].hyperparams
-    assert_equal_trees(wp.jax.restore(source, *fresh, hyperparameters=True)[:2], trained)
+    kept = wp.jax.restore(source, *fresh, hyperparameters=False)[1]
+    assert kept.hyperparams == fresh[1].hyperparams
+    assert_equal_trees(wp.jax.restore(source, *fresh)[:2], trained)
     with warns("inject_hyperparams"):
         wp.jax.restore(source, toy(), optax.adam(0.1).init(toy()), hyperparameters=True)
 

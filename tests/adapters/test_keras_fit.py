@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import SUPPORT, keras_of, python, random, warns
+from helpers import SUPPORT, keras_of, python, random
 from models import X, assert_close, mlp, train, values
 
 import weightpack as wp
@@ -82,16 +82,9 @@ def test_hyperparameters_reach_a_step_that_is_compiled_already(keras):
     old.compile(keras.optimizers.Adam(0.03, beta_1=0.5), "mse")
     new.compile(keras.optimizers.Adam(), "mse")
     old.train_on_batch(X, y), new.train_on_batch(X, y)
-    wp.tf.restore(wp.tf.capture(old, old.optimizer), new, new.optimizer, hyperparameters=True)
+    wp.tf.restore(wp.tf.capture(old, old.optimizer), new, new.optimizer)
     old.train_on_batch(X, y), new.train_on_batch(X, y)
     assert_close(values(new), values(old), 0)
-
-
-def test_a_setting_that_decides_the_slots_is_not_assigned(keras):
-    old, new = mlp(keras), mlp(keras)
-    train(old, adam := keras.optimizers.Adam(amsgrad=True), 1)
-    with warns("amsgrad was 1 and is now 0.*set them yourself"):
-        wp.tf.restore(wp.tf.capture(old, adam), new, keras.optimizers.Adam(), hyperparameters=True)
 
 
 def test_two_models_with_an_optimizer_each(keras):

@@ -158,13 +158,13 @@ def test_a_tensorflow_run_trains_on(path, keras):
     models.assert_close(found, models.values(model))
 
 
-def test_an_lstms_two_biases_get_a_warning(keras):
+def test_an_lstms_two_biases_are_refused(keras):
     model = keras.Sequential([keras.Input((4, 3)), keras.layers.LSTM(3, name="lstm")])
     adam = keras.optimizers.Adam(epsilon=1e-8)
     adam.build(model.trainable_variables)
     saved = wp.tf.capture(model, adam)
     module = nn.ModuleDict({"lstm": nn.LSTM(3, 3)})
-    with warns("requires_grad=False on 'lstm.bias_hh_l0'"):
+    with refused("requires_grad=False on 'lstm.bias_hh_l0'"):
         wp.torch.restore(saved, module, torch.optim.Adam(module.parameters()))
     module.lstm.bias_hh_l0.requires_grad = False
     wp.torch.restore(saved, module, torch.optim.Adam(module.parameters()))

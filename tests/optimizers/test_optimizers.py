@@ -21,6 +21,12 @@ ROWS = {
     "RMSprop-both": {"momentum": 0.9, "centered": True},
     "Adagrad": {},
 }
+# These have a momentum slot even without momentum, and their files don't say whether it counts.
+IN_DOUBT = {
+    ("SGD-plain", Keras2, "checkpoint"),
+    ("RMSprop-plain", Graph, "saver"),
+    ("RMSprop-centered", Graph, "saver"),
+}
 
 
 def trainee(framework, row, **options):
@@ -57,36 +63,20 @@ def test_it_goes_on_from_every_framework(saved, row, framework):
     for origin in FRAMEWORKS:
         paths, expected = saved(origin, row)
         for path in paths:
+            options = {}
+            if (row, origin, path.name) in IN_DOUBT and framework is not origin:
+                with refused("only the saved one keeps a momentum slot"):
+                    target.restore(path)
+                options = {"hyperparameters": False}
             try:
                 with warnings.catch_warnings():
                     if row == "SGD-plain":  # which may have no state at all
                         warnings.filterwarnings("ignore", ".*starts afresh")
-                    target.restore(path)
+                    target.restore(path, **options)
                 np.testing.assert_allclose(target.train(), expected, rtol=0, atol=1e-5)
             except (wp.WeightpackError, wp.WeightpackWarning, AssertionError) as fault:
                 faults[f"{origin.__name__} {path.name}"] = str(fault)
     assert not faults, "\n".join(f"{source}: {fault}" for source, fault in faults.items())
-
-
-@pytest.mark.parametrize(
-    "origin, theirs, framework, ours, warning",
-    [
-        (Torch, {"dampening": 0.5}, Keras3, {}, "only PyTorch has dampening=0.5"),
-        (Graph, {}, Torch, {"dampening": 0.5}, "only PyTorch has dampening=0.5"),
-        (Torch, {"maximize": True}, Optax, {}, "only PyTorch has maximize"),
-        (Torch, {"weight_decay": 0.1}, Keras3, {"weight_decay": 0.1}, "adds weight_decay"),
-        (Torch, {"weight_decay": 0.1}, Keras3, {}, "weight_decay was 0.1 and is now 0"),
-        (Keras3, {}, Keras2, {"weight_decay": 0.1}, "weight_decay was 0 and is now 0.1"),
-        (Keras3, {"weight_decay": 0.1}, Legacy, {}, "only the saved one has weight_decay"),
-        (Graph, {}, Torch, {"weight_decay": 0.1}, "only the live one has weight_decay"),
-        (Legacy, {"decay": 0.1}, Keras3, {}, "only the saved one has decay"),
-        (Keras3, {"nesterov": True}, Torch, {}, "nesterov was 1 and is now 0"),
-    ],
-)
-def test_another_rule_is_warned_of(origin, theirs, framework, ours, warning):
-    source = trained(origin, "SGD-momentum", **theirs)
-    with warns(warning):
-        trainee(framework, "SGD-momentum", **ours).restore(source.capture())
 
 
 @pytest.mark.parametrize(
@@ -97,23 +87,23 @@ def test_another_rule_is_warned_of(origin, theirs, framework, ours, warning):
         (Optax, "SGD-momentum", Torch, "momentum"),
     ],
 )
-def test_a_slot_that_has_no_place_is_warned_of(origin, row, framework, slot):
-    with warns(f"only the saved one keeps '{slot}'"):
+def test_a_slot_that_has_no_place_is_refused(origin, row, framework, slot):
+    with refused(f"only the saved one keeps a {slot} slot"):
         framework(row.partition("-")[0]).restore(trained(origin, row).capture())
 
 
 @pytest.mark.parametrize("framework", [Graph, Keras3, Torch, Optax])
 def test_a_slot_that_the_source_lacks_is_refused(framework):
     with refused("momentum|RMSProp_1|trace"):
-        trainee(framework, "RMSprop-momentum").restore(trained(Keras3, "RMSprop-plain").capture())
+        source = trained(Keras3, "RMSprop-plain").capture()
+        trainee(framework, "RMSprop-momentum").restore(source, hyperparameters=False)
 
 
 def test_each_group_has_its_own_rate_inside_the_momentum():
     source, target = trained(Keras3, "SGD-momentum"), trainee(Torch, "SGD-momentum")
     groups = [{"params": target.model[n].parameters(), "lr": r} for n, r in (("a", 1), ("b", 2))]
     target.optimizer = target.torch.optim.SGD(groups, momentum=0.9)
-    with warns("learning_rate was"):
-        target.restore(source.capture())
+    target.restore(source.capture(), hyperparameters=False)
     for group in target.optimizer.param_groups:
         group["lr"] = RATE
     assert_goes_on_alike(source, target)
@@ -125,21 +115,15 @@ def halved_after_one_step(generation):
 
 
 @pytest.mark.parametrize("framework", [Legacy, Keras2, Keras3])
-def test_a_schedule_gives_the_rate_of_the_restored_step(framework, path):
+def test_a_schedule_gives_the_rate_of_the_restored_step(framework, tmp_path):
     options = {"learning_rate": halved_after_one_step(framework.generation)}
     source, target = trained(framework, "SGD-momentum", **options), trainee(Optax, "SGD-momentum")
-    target.restore(source.capture())
+    target.restore(source.capture(), hyperparameters=False)
     assert_goes_on_alike(source, target)
-    wp.save(path, target.capture(), step=6)
+    wp.save(path := tmp_path / "a.npz", target.capture(), step=6)
     back = trainee(framework, "SGD-momentum", **options)
     back.restore(path)
     assert_goes_on_alike(source, back)
-
-
-def test_a_schedule_that_starts_again_is_warned_of():
-    target = trainee(Keras3, "SGD-momentum", learning_rate=halved_after_one_step(3))
-    with warns("counts no steps"):
-        target.restore(trained(Torch, "SGD-momentum").capture())
 
 
 def test_a_rate_that_a_file_does_not_state_is_warned_of_or_refused(tmp_path):
@@ -149,7 +133,7 @@ def test_a_rate_that_a_file_does_not_state_is_warned_of_or_refused(tmp_path):
         trainee(Optax, "SGD-momentum").restore(path)
     target = trainee(Torch, "SGD-momentum")
     with warns("taken to be the live one, 0.02"):
-        target.restore(path)
+        target.restore(path, hyperparameters=False)
     assert_goes_on_alike(source, target)
 
 

@@ -55,7 +55,7 @@ class Loop:
         return wp.torch.capture(self.model, self.optimizer, extra=self.extra)
 
     def restore(self, source, **options):
-        options = {"extra": self.extra, "hyperparameters": True} | options
+        options = {"extra": self.extra} | options
         return wp.torch.restore(source, self.model, self.optimizer, **options)
 
 
@@ -79,8 +79,8 @@ def test_what_a_resume_leaves_behind_is_named():
     saved = Loop(0).train(3).capture()
     with warns("also holds the state of 'scheduler'"):
         Loop(1).restore(saved, extra=None)
-    with warns("learning_rate was 0.002 and is now 0.02 in group 1.*hyperparameters=True"):
-        Loop(1).restore(saved, hyperparameters=False)
+    changed = Loop(1).restore(saved).changed
+    assert changed["AdamW#1/learning_rate"] == pytest.approx((0.02, 0.002))
 
 
 def test_a_refused_extra_changes_nothing():
@@ -127,10 +127,10 @@ def test_rates_follow_their_weights_into_reordered_groups():
     step(old, adam := torch.optim.Adam(groups, lr=0.25))
     saved = wp.torch.capture(old, adam)
     turned = torch.optim.Adam([{"params": layer.parameters()} for layer in reversed(new)])
-    wp.torch.restore(saved, new, turned, hyperparameters=True)
+    wp.torch.restore(saved, new, turned)
     assert [group["lr"] for group in turned.param_groups] == [0.25, 0.5]
     with refused("2 groups, which differ in 'learning_rate'"):
-        wp.torch.restore(saved, new, torch.optim.Adam(new.parameters()), hyperparameters=True)
+        wp.torch.restore(saved, new, torch.optim.Adam(new.parameters()))
 
 
 @pytest.mark.parametrize("pack", [list, lambda pair: dict(zip("gd", pair, strict=True))])

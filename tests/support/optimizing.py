@@ -9,7 +9,9 @@ import weightpack as wp
 SHAPES = {"a/kernel": (3, 4), "a/bias": (4,), "b/kernel": (4, 2), "b/bias": (2,)}
 RATE = 0.02
 EPSILON = 1e-12  # so small that it does not matter on which side of the root it stands
-DEFAULTS = {"RMSprop": {"rho": 0.8, "epsilon": EPSILON}, "Adagrad": {"epsilon": EPSILON}, "SGD": {}}
+DEFAULTS = {"RMSprop": {"rho": 0.8, "epsilon": EPSILON}, "SGD": {}} | {
+    family: {"epsilon": EPSILON} for family in ("Adagrad", "Adam", "AdamW", "amsgrad")
+}
 
 
 def gradient(weight):
@@ -38,7 +40,7 @@ class Trainee:
         return self.adapter.capture(self.model, self.optimizer)
 
     def restore(self, source, **options):
-        self.adapter.restore(source, self.model, self.optimizer, **options)
+        return self.adapter.restore(source, self.model, self.optimizer, **options)
 
 
 class Graph(Trainee):
@@ -137,6 +139,8 @@ class Torch(Trainee):
         for parameter, weight in zip(self.model.parameters(), weights, strict=True):
             parameter.data = torch.tensor(weight.T.copy())
         options = spelled(options, rho="alpha", epsilon="eps")
+        if "beta_1" in options:
+            options["betas"] = (options.pop("beta_1"), 0.999)
         self.optimizer = getattr(torch.optim, family)(self.model.parameters(), rate, **options)
 
     def weights(self):

@@ -16,8 +16,10 @@ from weightpack._core.addresses import Address
 from weightpack._core.contents import STATE, Note
 from weightpack._core.dtypes import Shape
 from weightpack._dialects import optimizer_names
-from weightpack._dialects.keras.slots import Labels, adam_word, unique
-from weightpack._dialects.tf1 import LOSS_SCALE, QUANTITIES
+from weightpack._dialects.keras.slots import Labels, unique
+from weightpack._dialects.tf1 import QUANTITIES
+from weightpack._model.optimizers.families import moment_word
+from weightpack._model.optimizers.state import LOSS_SCALE
 
 Path = tuple[str, ...]
 
@@ -34,7 +36,6 @@ _OF_KERAS = re.compile(
 )
 _SEED = re.compile(r"seed_generator_state(_\d+)?$")
 _COUNTERS = {"save_counter": "save_counter", "step": "global_step", "global_step": "global_step"}
-_ADAM_LISTS = {"_momentums": "m", "_velocities": "v", "_velocity_hats": "vhat"}
 _AVERAGES = "_model_variables_moving_average"
 _KNOWN = {*QUANTITIES.values(), *(f"wrapper_{each}" for each in QUANTITIES.values()), *LOSS_SCALE}
 
@@ -186,13 +187,14 @@ class Graph:
         From Keras 2.11 on, each kind of slot is a list with an item for each weight.
         """
         children = optimizer.children
-        words = _ADAM_LISTS if _has_moments(optimizer, kind) else {}
+        has_moments = _has_moments(optimizer, kind)
         trained = _items(children.get("_trainable_variables"))
         find = None if trained else self._finder(optimizer)
         for name, child in children.items():
             if name in ("_variables", "_trainable_variables") or "_variables" not in children:
                 continue
-            word = "average" if name == _AVERAGES else words.get(name, name.lstrip("_"))
+            word = "average" if name == _AVERAGES else name.lstrip("_")
+            word = moment_word(word) if has_moments else word
             for index, slot in _items(child).items():
                 if slot.key is not None:
                     yield (find(slot)[0] if find else trained.get(index)), word, slot
@@ -210,7 +212,7 @@ class Graph:
             elif word == "average":
                 found[node] = Note("average", weight.key)
             else:
-                found[node] = Note("slot", weight.key, adam_word(word) if has_moments else word)
+                found[node] = Note("slot", weight.key, moment_word(word) if has_moments else word)
         return found
 
     def _finder(self, optimizer: Node) -> Callable[[Node], tuple[Node | None, str | None]]:

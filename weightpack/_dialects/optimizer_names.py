@@ -5,10 +5,8 @@ from collections.abc import Iterable
 
 from weightpack._model.optimizers import families
 
-TF1_SLOT = re.compile(
-    r"(?P<kind>Adam|AdamW|AdamWeightDecay|LazyAdam|Nadam|Momentum|RMSProp|Adagrad|ProximalAdagrad"
-    r"|Adadelta|Ftrl|ExponentialMovingAverage|adam_m|adam_v)(_(?P<number>\d{1,6}))?"
-)
+_TF1_NAMES = "|".join(name for family in families.FAMILIES for name in family.tf1_names.split())
+TF1_SLOT = re.compile(rf"(?P<kind>{_TF1_NAMES}|ExponentialMovingAverage)(_(?P<number>\d{{1,6}}))?")
 SLOT_WORDS = frozenset(
     word
     for family in families.FAMILIES

@@ -13,6 +13,7 @@ from weightpack._core.dtypes import STRING, Shape
 from weightpack._dialects import optimizer_names
 from weightpack._dialects.keras import slots as keras_slots
 from weightpack._model.optimizers import families
+from weightpack._model.optimizers.state import LOSS_SCALE as LOSS_SCALE
 from weightpack.names import strip_suffix
 
 QUANTITIES = {
@@ -21,10 +22,11 @@ QUANTITIES = {
     "b1p": "beta1_power",
     "b2p": "beta2_power",
 }
-LOSS_SCALE = ("current_loss_scale", "good_steps", "dynamic_scale", "step_counter")
 
-_KERAS_OPTIMIZER = r"(?i:(nadam|adam\w*|sgd|rmsprop|adagrad|adadelta|ftrl|optimizer)(_\d+)?)"
-_KERAS_SLOT = r"(?P<slot>m|v|vhat|momentum|rms|mg|accumulator|linear|accum_grad|accum_var)"
+
+_FAMILIES = "|".join(family.name for family in families.FAMILIES)
+_KERAS_OPTIMIZER = rf"(?i:({_FAMILIES}|adam\w*|optimizer)(_\d+)?)"
+_KERAS_SLOT = f"(?P<slot>{'|'.join(sorted(optimizer_names.SLOT_WORDS))})"
 _KERAS_SLOTS = [
     re.compile(rf"(.+/)?(?P<owner>{_KERAS_OPTIMIZER})/{_KERAS_SLOT}/(?P<weight>.+)"),
     re.compile(rf"(.+/)?(?P<owner>{_KERAS_OPTIMIZER})/(?P<weight>.+)/{_KERAS_SLOT}"),

@@ -28,7 +28,7 @@ class Options:
     reshape: bool = False
     resize: Globs = ()
     reset_optimizer: bool = False
-    hyperparameters: bool = False
+    hyperparameters: bool | None = None
     extra: Extra | None = None
     layout: Layout | None = None
     transforms: Transforms | None = None

@@ -23,6 +23,7 @@ class Report:
         unused: The source's tensors that went nowhere, by stored name. Bookkeeping is not listed.
         reset: The state that was set as at the start of training.
         mapping: From each layer of the source to the target's. You can give it as `rename=` later.
+        changed: Each setting of an optimizer that took the saved value, with its old and new one.
 
     Example:
         >>> import weightpack as wp
@@ -39,6 +40,7 @@ class Report:
     unused: list[str] = field(default_factory=list)
     reset: list[str] = field(default_factory=list)
     mapping: dict[str, str] = field(default_factory=dict)
+    changed: dict[str, tuple[float, float]] = field(default_factory=dict)
     _inferred: list[tuple[str, int]] = field(default_factory=list)
     """Pairs of layers with their repeats folded, and how many each stands for."""
     _turned: list[str] = field(default_factory=list)
@@ -59,10 +61,15 @@ class Report:
             rows.append(
                 ("unused", f"{len(self._unasked):,} slots", "since no optimizer asked for them")
             )
+        rows += [("changed", k, f"from {old:g} to {new:g}") for k, (old, new) in self._changed()]
         rows += self._listed("reset", self.reset, _MOST_ROWS)
         rows += [("turned", name, "transposed, since it fits only so") for name in self._turned]
         rows += [("inferred", pair, f"{n:,} times" * (n > 1)) for pair, n in self._inferred]
         return rows + self._listed("loaded", self.loaded, 0 if self._inferred else _MOST_ROWS)
+
+    def _changed(self) -> list[tuple[str, tuple[float, float]]]:
+        """The table in a refusal lists nothing as loaded, and so nothing as changed."""
+        return list(self.changed.items()) if self.loaded else []
 
     def _listed(self, status: str, names: list[str], most: int | None = None) -> list[Row]:
         rows = [(status, name, self._details.get((status, name), "")) for name in names[:most]]
@@ -73,7 +80,8 @@ class Report:
 
     def _summary(self) -> str:
         statuses = ("mismatched", "missing", "unused", "reset", "loaded")
-        counts = ((len(getattr(self, status)), status) for status in statuses)
+        counts = [(len(getattr(self, status)), status) for status in statuses]
+        counts.append((len(self._changed()), "changed"))
         return ", ".join(f"{count:,} {status}" for count, status in counts if count)
 
     def __str__(self) -> str:

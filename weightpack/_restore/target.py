@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,27 +13,9 @@ from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.structure import Structure
 from weightpack._model.kinds.settings import as_numbers
 from weightpack._model.model import Model
-from weightpack._model.optimizers import families
-
-
-class Optimizer(NamedTuple):
-    framework: str
-    classes: list[str]
-    """The names of its class and then of the base classes."""
-    is_adjustable: bool = True
-    """Whether its hyperparameters can be assigned. In a graph, they are built in."""
-    schedule: Callable[[int], float] | None = None
-    """Its learning rate after so many steps, if that follows a schedule that we can ask."""
-    groups: Sequence[Sequence[str | None]] = ()
-    """PyTorch's parameters, in its order. Those outside the model have no name."""
-
-    @property
-    def kind(self) -> str:
-        return families.kind(self.framework, self.classes)
-
-    @property
-    def family(self) -> families.Family | None:
-        return families.family_of_kind(self.kind)
+from weightpack._model.optimizers import state
+from weightpack._model.optimizers.optimizer import Optimizer
+from weightpack._model.optimizers.settings import Settings
 
 
 class Need(NamedTuple):
@@ -42,6 +24,8 @@ class Need(NamedTuple):
     weights: list[str]
     saved: Mapping[str, Mapping[str, tuple[Tensor, Note]]]
     """By weight and word, what an optimizer of its very class kept in the source."""
+    switches: Sequence[Settings] = ()
+    """For each group, the settings that it will get and that change which slots it has."""
 
 
 class Changes(NamedTuple):
@@ -74,7 +58,7 @@ class Target(Model, ABC):
     optional: dict[str, str | None] = field(default_factory=dict)
     """Variables that a source may lack, with the warning to give then."""
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
-    """The live optimizers, by the name that their tensors' notes use."""
+    """What only an adapter knows of each optimizer, by the name that its tensors' notes use."""
     given: set[str] = field(default_factory=set)
     """Optimizers whose names we made up, since they were passed beside the model."""
     unprepared: dict[str, list[list[str]]] = field(default_factory=dict)
@@ -98,6 +82,23 @@ class Target(Model, ABC):
         Weights of layers that never run are absent.
         """
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
+
+    def described_optimizers(self) -> list[Optimizer]:
+        """Each optimizer with its tensors and settings, also one that only a graph's slots show."""
+        found = state.by_optimizer(self.contents)
+        shown = {
+            name: Optimizer(name=name, kind=state.stated_kind(notes), is_live=True)
+            for name, notes in found.items()
+        }
+        return [
+            replace(
+                each,
+                contents=self.contents,
+                notes=found.get(each.name, {}),
+                stated=state.stated_groups(self.contents, each.name),
+            )
+            for each in (shown | self.optimizers).values()
+        ]
 
     def prepared(self, needs: Mapping[str, Need]) -> Target:
         """The target as it will be once its optimizers have state. The model is not changed."""

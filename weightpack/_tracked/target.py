@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightpack._core import threads
@@ -63,7 +63,7 @@ class Live(Target):
         return name
 
     def add_optimizer(self, name: str, optimizer: Any) -> None:
-        self.objects[name], self.optimizers[name] = optimizer, optimizers.described(optimizer)
+        self.objects[name], self.optimizers[name] = optimizer, optimizers.described(name, optimizer)
         self.contents.hyperparameters[name] = optimizers.hyperparameters(optimizer)
         for each, note in self.contents.notes.items():
             if note.optimizer == name:
@@ -87,15 +87,17 @@ class Live(Target):
         """The target with a built twin in place of each optimizer, so a refusal changes nothing."""
         if self.objection:
             raise UsageError(self.objection)
-        trainable, twins = set(self.trainable), {}
+        trainable, twins, to_build = set(self.trainable), {}, {}
         for name, need in needs.items():
-            optimizer, weights = self.objects[name], [w for w in need.weights if w in trainable]
-            if weights and (twin := optimizers.twin(optimizer, self.parts(weights))):
-                twins[id(optimizer)], self.to_build[name] = twin, weights
-            elif weights:
-                optimizers.build(optimizer, self.parts(weights))
-        live = self.again(twins) if needs else self
-        live.to_build, live.objects = self.to_build, self.objects
+            if weights := [weight for weight in need.weights if weight in trainable]:
+                optimizer, [switches] = self.objects[name], need.switches or [{}]
+                twins[id(optimizer)] = optimizers.stand_in(optimizer, self.parts(weights), switches)
+                to_build[name] = weights
+        live = self.again(twins) if twins else self
+        live.to_build, live.objects = to_build, self.objects
+        live.contents.hyperparameters |= self.contents.hyperparameters
+        for name in to_build:
+            live.optimizers[name] = replace(self.optimizers[name], is_built=False)
         for name, note in live.contents.notes.items():
             if note.quantity in POWERS and (beta := live.variables[name].initial_value()):
                 live.contents.notes[name] = note._replace(settings={POWERS[note.quantity]: beta})
@@ -103,6 +105,9 @@ class Live(Target):
 
     def assign(self, changes: Changes) -> None:
         self._assign_model(changes)
+        for name, settings in changes.hyperparameters.items():
+            if optimizers.adjust(self.objects[name], settings):
+                self._forget_traces()
         live = self
         if self.to_build:  # only now, since an optimizer may start from the weights' values
             self.variables = {n: v for n, v in self.variables.items() if not self._owner(n)}
@@ -120,10 +125,8 @@ class Live(Target):
         for name in changes.resets:
             if (note := live.contents.note(name)).role == "average" and note.variable:
                 live.variables[name].assign(live.variables[note.variable].compute())
-        for name, optimizer in live.objects.items():
+        for optimizer in live.objects.values():
             optimizers.resync(optimizer)
-            if optimizers.adjust(optimizer, changes.hyperparameters.get(name, {})):
-                self._forget_traces()
 
     def _forget_traces(self) -> None:
         """Rebuilds each compiled training step, which has the old hyperparameters built in."""

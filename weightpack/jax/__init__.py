@@ -56,7 +56,7 @@ def restore(
     reshape: bool = False,
     resize: Globs = (),
     reset_optimizer: bool = False,
-    hyperparameters: bool = False,
+    hyperparameters: bool | None = None,
     extra: Extra | None = None,
     layout: Layout | None = None,
     transforms: Transforms | None = None,
@@ -77,7 +77,9 @@ def restore(
         reshape: Allow another shape with the same number of elements.
         resize: Globs of weights or layers that may have grown or shrunk. The shared part is loaded.
         reset_optimizer: Set slots and step as at the start of training, whatever was saved.
-        hyperparameters: Assign the saved learning rates to a state from `optax.inject_hyperparams`.
+        hyperparameters: Whether the optimizer takes the saved learning rate and other settings. By
+            default it does, unless it is reset or `strict=False` leaves weights unloaded.
+            Only a state from `optax.inject_hyperparams` has room for them.
         extra: The objects that `capture` got as `extra`, by name, to fill in place.
         layout: "tf", "torch" or "flax": whose order of axes the source has, if it does not say.
         transforms: By a weight's name or a glob, a function from the stored array to its value, in

@@ -14,7 +14,9 @@ import numpy as np
 from weightpack._core.contents import STATE, Note
 from weightpack._core.dtypes import Shape
 from weightpack._core.errors import UsageError
-from weightpack._restore.target import Optimizer
+from weightpack._model.optimizers.families import moment_word
+from weightpack._model.optimizers.optimizer import Optimizer
+from weightpack._model.optimizers.settings import CLIPS, DECOUPLED, RATE, Settings
 from weightpack.jax._trees import Leaf
 
 # The class of optimizer that a state stands for, where that is not in its name.
@@ -26,10 +28,6 @@ _CLASSES = {
     "RStdDevWithCount": "RMSprop",
     "Rss": "Adagrad",
     "AdaDelta": "Adadelta",
-}
-_WORDS = {
-    "Adam": {"mu": "m", "nu": "v"},
-    "Adadelta": {"e_g": "accum_grad", "e_x": "accum_var"},
 }
 _HYPERPARAMETERS = {"b1": "beta_1", "b2": "beta_2", "eps": "epsilon", "decay": "rho"}
 # States that go with any optimizer, and so don't say which this is.
@@ -79,10 +77,37 @@ class Trainer:
     """The hyperparameters that a schedule sets at each step. These are in `parts` too."""
 
     @property
-    def described(self) -> Optimizer:
+    def class_name(self) -> str:
         states = (p.state for p in self.parts if p.name in self.weights)
         own = [_CLASSES.get(state, state) for state in states if state not in _COMPANIONS]
-        return Optimizer("optax", ["".join(dict.fromkeys(own)) or "SGD"])
+        return "".join(dict.fromkeys(own)) or "SGD"
+
+    def described(self, name: str) -> Optimizer:
+        kind, bases = f"optax.{self.class_name}", [self.class_name]
+        return Optimizer(name=name, kind=kind, is_live=True, bases=bases, adjustable=self.injected)
+
+    @property
+    def has_schedule(self) -> bool:
+        return RATE in self.scheduled or any(part.state == "Schedule" for part in self.parts)
+
+    def implied(self) -> Settings:
+        """What the length of the chain rules out, though a link with no state could be anything.
+
+        Clipping and an L2 decay come before the link that has the slots. A decoupled decay comes
+        after it, as does the learning rate.
+        """
+        own = [part.leaf for part in self.parts if part.name in self.weights]
+        if not own:
+            return {}
+        links = jax.tree_util.tree_leaves(own[0].holders[0], is_leaf=_is_link)
+        links = [link for link in links if _is_link(link)]
+        at = next((i for i, link in enumerate(links) if any(link is h for h in own[0].holders)), -1)
+        has_room_before, has_room_after = at != 0, at < len(links) - 2
+        if at < 0 or (has_room_before and has_room_after):
+            return {}
+        found = {} if has_room_before else dict.fromkeys(CLIPS, 0.0)
+        has_room = has_room_before or has_room_after
+        return found | ({DECOUPLED: float(has_room_after)} if has_room else {"weight_decay": 0.0})
 
     @property
     def is_untouched(self) -> bool:
@@ -97,14 +122,14 @@ class Trainer:
         )
 
     def notes(self, name: str, shapes: Mapping[str, Shape]) -> dict[str, Note]:
-        described = self.described
-        own = Note("state", optimizer=name, kind=described.kind)
-        words, step = _WORDS.get(described.classes[0], {}), self._step()
+        own = Note("state", optimizer=name, kind=self.described(name).kind)
+        has_moments, step = self.class_name == "Adam", self._step()
         notes: dict[str, Note] = {}
         seen: Counter[tuple[str, str]] = Counter()
         for part in self.parts:
             # A chain may have the same transformation twice.
-            word = words.get(part.field, part.field) + "'" * seen[part.field, part.within]
+            word = moment_word(part.field) if has_moments else part.field
+            word += "'" * seen[part.field, part.within]
             seen[part.field, part.within] += 1
             if (weight := self.weights.get(part.name)) is not None:
                 is_slot = np.shape(part.leaf.value) == shapes[weight]
@@ -156,7 +181,7 @@ def trainers(leaves: list[Leaf], weights: Mapping[str, str]) -> dict[str, Traine
             )
     named: dict[str, Trainer] = {}
     for trainer in found.values():
-        kind = trainer.described.classes[0]
+        kind = trainer.class_name
         named[f"{kind}_{len(named)}" if kind in named else kind] = trainer
     return named
 
@@ -179,6 +204,13 @@ def _is_state(node: Any) -> bool:
     kind = type(node)
     is_named_so = kind.__name__.endswith("State") or kind.__module__.startswith("optax")
     return isinstance(node, tuple) and is_named_so
+
+
+def _is_link(node: Any) -> bool:
+    """Whether the node is the state of one transformation, and wraps no other."""
+    if not _is_state(node) or type(node).__name__ == "MaskedNode":
+        return False
+    return not any(map(_is_link, jax.tree_util.tree_leaves(tuple(node), is_leaf=_is_link)))
 
 
 def _part(leaf: Leaf, weights: Container[str]) -> Part:

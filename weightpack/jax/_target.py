@@ -12,6 +12,7 @@ import numpy as np
 from weightpack._core.contents import STATE, Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
+from weightpack._model.optimizers.settings import SCHEDULE
 from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Target
 from weightpack.jax import _layers, _optimizers
@@ -65,11 +66,16 @@ class Live(Target):
     def add_optimizers(self, tree: Tree) -> None:
         shapes = {name: tensor.shape for name, tensor in self.contents.tensors.items()}
         self.trainers = _optimizers.trainers(tree.leaves, self._weights_by_path())
+        # A schedule outside every mask is listed with the first optimizer, and serves them all.
+        is_constant = not any(trainer.has_schedule for trainer in self.trainers.values())
         for owner, trainer in self.trainers.items():
-            self.optimizers[owner] = trainer.described
+            self.optimizers[owner] = trainer.described(owner)
             self.given.add(owner)
             self.contents.notes |= trainer.notes(owner, shapes)
-            self.contents.hyperparameters[owner] = _numbers(trainer.injected)
+            settings = trainer.implied() | _numbers(trainer.injected)
+            if is_constant or trainer.has_schedule:
+                settings[SCHEDULE] = float(trainer.has_schedule)
+            self.contents.hyperparameters[owner] = settings
             for part in trainer.parts:
                 self.add(part.name, tree, part.leaf)
                 if part.name not in trainer.weights:

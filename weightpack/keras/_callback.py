@@ -41,6 +41,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     Args:
         run: A `CheckpointManager`, or the folder of a run that keeps every step.
         extra: Further objects to save and restore, by name, such as a `ReduceLROnPlateau`.
+        hyperparameters: Whether a resumed optimizer takes its saved learning rate and the like.
 
     Raises:
         UsageError: `run` is a file, or `extra` is not a mapping of names.
@@ -58,8 +59,15 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         [1, 2]
     """
 
-    def __init__(self, run: CheckpointManager | PathLike, *, extra: Extra | None = None) -> None:
+    def __init__(
+        self,
+        run: CheckpointManager | PathLike,
+        *,
+        extra: Extra | None = None,
+        hyperparameters: bool = True,
+    ) -> None:
         super().__init__()
+        self._hyperparameters = hyperparameters
         self._run = run if isinstance(run, CheckpointManager) else CheckpointManager(run)
         self._extra = dict(extras.checked(extra))
         self._peers = [each for each in self._extra.values() if hasattr(each, "on_epoch_end")]
@@ -174,7 +182,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             process = trees.unpack(packed.read(), contents.origin) if packed else {}
             if not model.built and process.get("build"):
                 model.build_from_config(process["build"])
-            options = Options(hyperparameters=True, extra=self._extra if is_this_stage else None)
+            options = Options(
+                hyperparameters=self._hyperparameters, extra=self._extra if is_this_stage else None
+            )
             target = describe(model, model.optimizer if is_this_stage else None)
             pipeline.restore(Archive(contents), target, options)
         if checkpoint.step < self.params["epochs"]:

@@ -56,7 +56,7 @@ def restore(
     reshape: bool = False,
     resize: Globs = (),
     reset_optimizer: bool = False,
-    hyperparameters: bool = False,
+    hyperparameters: bool | None = None,
     extra: Extra | None = None,
     layout: Layout | None = None,
     transforms: Transforms | None = None,
@@ -78,7 +78,8 @@ def restore(
         reshape: Allow another shape with the same number of elements.
         resize: Globs of weights or layers that may have grown or shrunk. The shared part is loaded.
         reset_optimizer: Set slots and step as at the start of training, whatever was saved.
-        hyperparameters: Assign the saved learning rate and the like.
+        hyperparameters: Whether the optimizer takes the saved learning rate and other settings. By
+            default it does, unless it is reset or `strict=False` leaves weights unloaded.
         extra: The objects that `capture` got as `extra`, by name, to fill in place.
         layout: "tf", "torch" or "flax": whose order of axes the source has, if it does not say.
         transforms: By a weight's name or a glob, a function from the stored array to its value, in
@@ -89,7 +90,7 @@ def restore(
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:
-        A `Report` of what was loaded, missing, mismatched, unused and reset.
+        A `Report` of what was loaded, missing, mismatched, unused, reset and changed.
 
     Raises:
         RestoreError: The source does not fit. The error's `report` says where.

@@ -1,13 +1,14 @@
 """Asks a PyTorch optimizer what state it keeps, without touching it."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from weightpack._dialects.torch.groups import SETTING_NAMES
+from weightpack._model.optimizers.settings import Settings
 
 State = dict[str, Any]
 
@@ -39,7 +40,7 @@ def first_states(optimizer: Any) -> dict[Any, State]:
     return dict(twin.state) if twin else {}
 
 
-def blank_states(optimizer: Any) -> dict[Any, State]:
+def blank_states(optimizer: Any, switches: Sequence[Settings] = ()) -> dict[Any, State]:
     """Zeros, of no size in memory, in the form that each parameter's state has after a step.
 
     A twin takes that step on tiny parameters, whose axis number n has the length n + 2.
@@ -49,7 +50,7 @@ def blank_states(optimizer: Any) -> dict[Any, State]:
         for p, _ in parameters(optimizer)
         if p.requires_grad
     }
-    twin = _twin(optimizer, tiny.get)
+    twin = _twin(optimizer, tiny.get, switches)
     if twin is None:
         return {}
     for parameter in tiny.values():
@@ -70,13 +71,15 @@ def blank_states(optimizer: Any) -> dict[Any, State]:
     }
 
 
-def _twin(optimizer: Any, stand_in: Callable[[Any], Any]) -> Any:
+def _twin(optimizer: Any, stand_in: Callable[[Any], Any], switches: Sequence[Settings] = ()) -> Any:
     """A new optimizer of the nearest class that is PyTorch's own, with the same settings."""
     stock = next(c for c in type(optimizer).__mro__ if c.__module__.startswith("torch.optim"))
     groups = [
         group | {"params": [p for p in map(stand_in, group["params"]) if p is not None]}
         for group in optimizer.param_groups
     ]
+    for group, settings in zip(groups, switches, strict=False):
+        adjust(group, settings)
     groups = [
         {k: v for k, v in group.items() if k != "param_names"}
         for group in groups

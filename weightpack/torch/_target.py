@@ -17,9 +17,12 @@ from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, UsageError, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.torch.groups import ADAM_WORDS, hyperparameters
+from weightpack._model.optimizers import families
 from weightpack._model.optimizers.families import ADAM
+from weightpack._model.optimizers.optimizer import Optimizer
+from weightpack._model.optimizers.settings import DECOUPLED
 from weightpack._model.optimizers.state import group_name
-from weightpack._restore.target import Changes, Need, Optimizer, Target, named_optimizers
+from weightpack._restore.target import Changes, Need, Target, named_optimizers
 from weightpack.torch import _layers, _optimizers, _running
 
 
@@ -107,13 +110,24 @@ class Live(Target):
             )
         classes = [base.__name__ for base in type(optimizer).__mro__]
         groups = [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
-        described = Optimizer("torch", classes, groups=groups)
+        settings = [hyperparameters(group) for group in optimizer.param_groups]
+        # An AdamW decouples its decay again whenever it loads a state_dict.
+        fixed = {DECOUPLED} if "AdamW" in classes else set()
+        described = Optimizer(
+            name=name,
+            kind=families.kind("torch", classes),
+            parameters=groups,
+            is_live=True,
+            bases=classes,
+            adjustable={key for group in settings for key in group} - fixed,
+            is_built=False,
+            shows_all=True,
+        )
         is_adam = described.family is ADAM
         self.trainers[name] = _Trainer(optimizer, prefix, trained, ADAM_WORDS if is_adam else {})
         self.optimizers[name], self.unprepared[name] = described, []
         self.given.add(name)
-        for index, group in enumerate(optimizer.param_groups):
-            self.contents.hyperparameters[group_name(name, index)] = hyperparameters(group)
+        self.contents.hyperparameters |= {group_name(name, i): s for i, s in enumerate(settings)}
 
     def _add_state(self, owner: str, weight: str, state: Mapping[str, Any]) -> None:
         trainer = self.trainers[owner]
@@ -170,13 +184,12 @@ class Live(Target):
 
         PyTorch makes state as it goes, so a source may know more than a first step shows.
         """
-        live = replace(self, contents=replace(self.contents, tensors=dict(self.contents.tensors)))
+        tensors, notes = dict(self.contents.tensors), dict(self.contents.notes)
+        live = replace(self, contents=replace(self.contents, tensors=tensors, notes=notes))
         for owner, need in needs.items():
             trainer = self.trainers[owner]
-            blanks, keys = (
-                _optimizers.blank_states(trainer.optimizer),
-                {w: k for k, w in trainer.words.items()},
-            )
+            blanks = _optimizers.blank_states(trainer.optimizer, need.switches)
+            keys = {word: key for key, word in trainer.words.items()}
             firsts = _optimizers.first_states(trainer.optimizer)  # what a resized slot keeps
             for weight, (parameter, _) in trainer.trained.items():
                 saved = need.saved.get(weight, {})

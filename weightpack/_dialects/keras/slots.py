@@ -24,7 +24,6 @@ _LATER_WORDS = {
     ("Adadelta", "accumulator"): "accum_grad",
     ("Adadelta", "delta_accumulator"): "accum_var",
 }
-_ADAM_WORDS = {"momentum": "m", "velocity": "v", "velocity_hat": "vhat"}
 
 
 def unique(pairs: Iterable[tuple[Key, Value]]) -> dict[Key, Value]:
@@ -49,7 +48,7 @@ class Labels:
         for start in range(min(len(parts), 4)):  # past a prefix such as training/Adam
             first, *rest = parts[start:]
             weight = self._weights.get("/".join(rest))  # Adam/m/W, of Keras 2.11
-            if weight and (start or first in optimizer_names.SLOT_WORDS):
+            if weight and (start or first in (*optimizer_names.SLOT_WORDS, "average")):
                 return weight, first
         for start in range(min(len(parts), 4)):
             if weight := self._weights.get("/".join(parts[start:-1])):  # Adam/W/m
@@ -61,15 +60,11 @@ class Labels:
         return None
 
 
-def adam_word(kind: str) -> str:
-    return _ADAM_WORDS.get(kind, kind)
-
-
 def interleaved(shapes: Sequence[Shape]) -> Iterator[Order]:
     """Each way to read these as Adam's slots in Keras 2.11 or later.
 
     The order is m0, v0, m1, v1 and so on. One more variable for each weight may come before
-    those (an average, or summed gradients), and one after (amsgrad's).
+    those (summed gradients, or an average that is not known for one), and one after (amsgrad's).
     """
     for before, after in ((0, 0), (0, 1), (1, 0), (1, 1)):
         numbers = range(len(shapes) // (2 + before + after))

@@ -18,10 +18,7 @@ from weightpack._core.contents import STATE, WEIGHT, Contents, Note
 from weightpack._core.dtypes import Shape
 from weightpack._dialects.torch import groups as torch_groups
 from weightpack._model.optimizers.families import ADAM, family_of
-from weightpack._model.optimizers.state import group_name
-
-PARAMETER = "parameter"
-"""The scheme of an address that is a group's number, and then a number within that group."""
+from weightpack._model.optimizers.state import PARAMETER, group_name
 
 _STEPS = ("global_step", "step", "iteration", "iter", "iter_num", "steps")
 _BOOKKEEPING = re.compile(

@@ -3,11 +3,18 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-ADAM_WORDS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
+from weightpack._model.optimizers.families import ADAM
+
+ADAM_WORDS = {
+    word: name
+    for name, slot in ADAM.slots.items()
+    for word in slot.words.split()
+    if "exp_avg" in word
+}
 SETTING_NAMES = {"lr": "learning_rate", "eps": "epsilon", "alpha": "rho"}
 UNKNOWN = "Optimizer"
 
-_HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay")
+_HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable")
 # A file does not name the class. We take the first whose keys are all in a group or the state.
 _TELLING_KEYS = {
     "NAdam": "betas momentum_decay",

@@ -19,8 +19,10 @@ from weightpack._dialects.keras import config, counters
 from weightpack._dialects.keras import optimizers as keras_optimizers
 from weightpack._dialects.keras import slots as keras_slots
 from weightpack._dialects.keras.optimizers import OptimizerConfig
-from weightpack._dialects.tf1 import LOSS_SCALE, QUANTITIES
+from weightpack._dialects.tf1 import QUANTITIES
 from weightpack._formats.foreign import plain_hdf5
+from weightpack._model.optimizers.families import moment_word
+from weightpack._model.optimizers.state import LOSS_SCALE
 
 Labelled = dict[str, str]
 """The name that Keras gave each tensor, by its name in the file."""
@@ -94,7 +96,7 @@ def add_optimizer(
         weight, word = labels.parse(label) or (None, "")
         *scopes, leaf = label.split("/")
         if weight is not None and tensors[weight].shape == tensors[name].shape:
-            word = keras_slots.adam_word(word) if optimizer_names.may_keep_moments(kind) else word
+            word = moment_word(word) if optimizer_names.may_keep_moments(kind) else word
             slots[name] = weight, word
         elif tensors[name].shape or (slots and leaf not in LOSS_SCALE):
             slots[name] = None, None

@@ -5,6 +5,7 @@ comes from the configuration in `modelTopology`, and a weight's layer from its n
 """
 
 import json
+import re
 from functools import cached_property
 from typing import Any
 
@@ -71,12 +72,24 @@ def describe(
     if weights_h5.matches((), contents.tensors):
         contents.notes = weights_h5.describe(contents.tensors, {}, about.get("model_config")).notes
         return
-    variables = {name: name for name in of_optimizer}
+    variables = {name: _label(name, contents) for name in of_optimizer}
     weights = {name: name for name in contents.tensors if name not in variables}
     _add_layers(contents, list(weights), about)
     if variables:
         settings = _optimizer(config.dig(about, "training_config", "optimizer_config"))
         legacy.add_optimizer(contents, variables, weights, settings)
+
+
+def _label(slot: str, contents: Contents) -> str:
+    """A slot's name, without the number that TensorFlow.js adds to a live weight's name.
+
+    It does so when a second model has the same names. The weight is saved without that number.
+    """
+    weight, _, word = slot.rpartition("/")
+    plain = re.sub(r"_\d+$", "", weight)
+    return (
+        f"{plain}/{word}" if weight not in contents.tensors and plain in contents.tensors else slot
+    )
 
 
 def _add_layers(contents: Contents, weights: list[str], about: dict[str, Any]) -> None:

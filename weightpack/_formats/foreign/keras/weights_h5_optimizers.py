@@ -1,9 +1,13 @@
 """The optimizers in a `.weights.h5` file, where nothing says which slot is of which weight."""
 
+import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import dropwhile
 from typing import Any
+
+import numpy as np
 
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Shape
@@ -14,7 +18,7 @@ from weightpack._dialects.keras import optimizers as keras_optimizers
 from weightpack._dialects.keras import slots as keras_slots
 from weightpack._dialects.keras.optimizers import OptimizerConfig
 from weightpack._model.optimizers import families
-from weightpack._model.optimizers.state import ACCUMULATION
+from weightpack._model.optimizers.settings import ACCUMULATION, SCHEDULE, SLOT_SWITCHES
 
 Groups = dict[str, list[str]]
 """The tensors of each object, in Keras's order."""
@@ -23,6 +27,7 @@ _NAMED = re.compile(r"(^|_)optimizer$")
 _HINT = re.compile(r"(^|[/_])opt(s|im[a-z]*)?($|[/_\d])")
 _INNER = re.compile(r"/inner_optimizer$")
 _OF_LOSS_SCALE = ("wrapper_step", "wrapper_learning_rate", "step_counter", "dynamic_scale")
+_MOST_COMPARED = 1 << 20
 # The parts of Keras's own layers, in the order of their weights, and the rank of their kernels.
 _PARTS = (
     (("query_dense", "key_dense", "value_dense", "output_dense"), 3),
@@ -98,7 +103,11 @@ def add(
             continue
         if counters.stem(names.get(group, "")) == "multi_optimizer":
             members = members[:2]  # those inside it may be stored under other attributes
-        _add_one(contents, _INNER.sub("", group), members, layers, settings_of(group))
+        owner, settings = _INNER.sub("", group), settings_of(group)
+        _add_one(contents, owner, members, layers, settings)
+        # Keras 3, which stores names, has a constant rate right after the step.
+        if names and members[1:] and contents.tensors[members[1]].shape:
+            contents.hyperparameters[owner] = settings.hyperparameters | {SCHEDULE: 1.0}
 
 
 def _without_repeats(contents: Contents, members: list[str], inner: list[str]) -> list[str]:
@@ -118,8 +127,10 @@ def _add_one(
     if settings.hyperparameters:
         contents.hyperparameters[owner] = settings.hyperparameters
     tensors, own = contents.tensors, Note("state", optimizer=owner, kind=settings.kind)
-    shapes = [tensors[name].shape for name in members]
     weights = {name: tensors[name].shape for names in layers.values() for name in names}
+    averages = _averages(tensors, members, layers, weights, settings)
+    others = [name for name in members if name not in averages]
+    shapes = [tensors[name].shape for name in others]
     scalars = next((index for index, shape in enumerate(shapes) if shape), len(shapes))
     starts = range(2 if settings.has_rate and scalars > 1 else 1, min(scalars, 4) + 1)
     readings = (
@@ -136,7 +147,7 @@ def _add_one(
     layout = layouts[0] if len(layouts) == 1 else []
     wanted = keras_slots.weight_shapes(layout, shapes[start : start + len(layout)])
     trained = _trained(wanted, layers, weights) if layout else []
-    slots = dict(zip(members[start:], layout, strict=False))
+    slots = dict(zip(others[start:], layout, strict=False))
 
     has_rate = start > 1 and settings.has_rate is not False and tensors[members[1]].dtype.is_float
     known = ("step", "learning_rate")[: 1 + has_rate]
@@ -145,19 +156,64 @@ def _add_one(
     has_scalars = () in weights.values()
     for position, name in enumerate(members[len(known) :]):
         note, tensor = own._replace(address=f"position:{position}"), tensors[name]
-        if name in slots:
+        if name in averages:
+            note = note._replace(role="average", variable=averages[name])
+        elif name in slots:
             word, number = slots[name]
             note = note._replace(role="slot", variable=trained[number], slot=word)
-            if word == "unnamed":
+            if word in ("unnamed", "extra"):
                 note = note._replace(slot=None)
-            elif word == "extra":  # summed gradients look the same, and must never pass for weights
-                is_average = settings.keeps_averages and note.variable is not None
-                note = note._replace(role="average" if is_average else "slot", slot=None)
         elif is_nadam and layout and name == members[-1]:
             note = note._replace(quantity="u_product")
         elif tensor.shape or (has_scalars and tensor.dtype.is_float and not layout):
             note = note._replace(role="slot")
         contents.notes[name] = note
+
+
+def _averages(
+    tensors: Mapping[str, Tensor],
+    members: list[str],
+    layers: Groups,
+    weights: dict[str, Shape],
+    settings: OptimizerConfig,
+) -> dict[str, str]:
+    """The weight of each moving average. They come before the slots, one for each trained weight.
+
+    A file with no configuration does not say whether it has any, so there their values tell.
+    """
+    uses_ema = settings.hyperparameters.get("use_ema")
+    slots = list(dropwhile(lambda name: not tensors[name].shape, members))
+    shapes = [tensors[name].shape for name in slots]
+    for runs in range(1, 6) if uses_ema != 0 else ():
+        wanted = shapes[: len(slots) // runs]
+        if not wanted or len(slots) % runs > 1 or not keras_slots.all_occur(wanted, weights):
+            continue
+        found = dict(zip(slots, _trained(wanted, layers, weights), strict=False))
+        tied = {name: weight for name, weight in found.items() if weight}
+        # With only some of them, `use_ema` would mix two models.
+        is_stated = uses_ema and runs == _count_of_runs(settings)
+        if len(set(tied.values())) == len(found) and (is_stated or _are_near(tensors, tied)):
+            return tied
+    return {}
+
+
+def _count_of_runs(settings: OptimizerConfig) -> int:
+    """How many variables the optimizer keeps for each weight, by its configuration."""
+    family = families.family_of_kind(settings.kind)
+    always = [slot for slot in family.slots.values() if not slot.switch] if family else []
+    return len(always) + sum(bool(settings.hyperparameters.get(key)) for key in SLOT_SWITCHES)
+
+
+def _are_near(tensors: Mapping[str, Tensor], averages: dict[str, str]) -> bool:
+    """Whether the smallest kernels lie close to their supposed averages, as no slot does."""
+    sizes = {n: math.prod(tensors[n].shape) for n in averages if len(tensors[n].shape) > 1}
+    small = sorted((n for n in sizes if 1 < sizes[n] <= _MOST_COMPARED), key=sizes.__getitem__)[:3]
+    pairs = ([tensors[n].read().astype(float) for n in (name, averages[name])] for name in small)
+    return (
+        bool(small)
+        and all(tensors[n].dtype.is_float for name in small for n in (name, averages[name]))
+        and all(np.linalg.norm(mean - now) < np.linalg.norm(now) / 2 for mean, now in pairs)
+    )
 
 
 def _readings(
@@ -182,11 +238,11 @@ def _block_readings(
     family, stated = families.family_of_kind(settings.kind), settings.hyperparameters
     if settings.kind and (family is None or family.counts_steps):
         return []
-    if settings.keeps_averages or ACCUMULATION in stated:
+    if stated.get(ACCUMULATION):
         return []
     counts: Sequence[int] = range(1, len(family.slots) + 1 if family else 4)
     if family and "centered" in stated:
-        counts = [1 + bool(stated.get("momentum")) + bool(stated["centered"])]
+        counts = [_count_of_runs(settings) - bool(stated.get("use_ema"))]
     return [
         (start, layout)
         for start in starts
