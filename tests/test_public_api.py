@@ -142,7 +142,8 @@ def test_a_mistyped_edit_is_named_before_anything_is_opened(tmp_path):
 def test_reprs_tell_the_gist_and_stay_short(tmp_path):
     many = {f"layer{n}/{'w' * 500}": np.ones(1) for n in range(300)}
     names = list(many)
-    row = importlib.import_module("weightpack._traces.comparison").Row("a", "b", 0.0, 0.0, False)
+    comparison = importlib.import_module("weightpack._traces.comparison")
+    row = comparison.LayerDiff("a", "b", 0.0, 0.0, False)
     for value, gist in [
         (wp.open(many).info, "300 tensors"),
         (wp.diff(many, TENSORS), "added: 'w'; removed: 'layer0/"),

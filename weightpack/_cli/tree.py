@@ -19,7 +19,7 @@ _DEEPEST = 32
 _MOST_RANGES = 3
 
 
-class Row(NamedTuple):
+class TreeLine(NamedTuple):
     label: str
     tensors: list[str]
     """All the tensors that the row stands for, in every repeated block."""
@@ -44,7 +44,7 @@ class _Node:
         return _NUMBER.sub("", self.label)
 
 
-def rows(contents: Contents, depth: int | None) -> list[Row]:
+def rows(contents: Contents, depth: int | None) -> list[TreeLine]:
     root = _grown(contents)
     _compare(root, contents, {})
     return list(_below([root], None, depth or _DEEPEST + 1))
@@ -138,7 +138,7 @@ def _label(members: list[tuple[int, _Node]]) -> str:
     return f"{', '.join(parts)} ({output.glyph('×', 'x')}{len(members):,})"  # noqa: RUF001
 
 
-def _below(repeats: list[_Node], margin: str | None, levels: int) -> Iterator[Row]:
+def _below(repeats: list[_Node], margin: str | None, levels: int) -> Iterator[TreeLine]:
     groups = _groups(repeats) if levels else []
     for count, (label, nodes) in enumerate(groups, 1):
         left, is_single = levels - 1, len(nodes) == len(repeats)
@@ -154,5 +154,5 @@ def _below(repeats: list[_Node], margin: str | None, levels: int) -> Iterator[Ro
             branch, inset = margin + output.glyph("└─ ", "`- "), margin + "   "
         tensors = [name for node in nodes for name in node.tensors]
         folded = [name for node in nodes for name in node.folded]
-        yield Row(branch + label, tensors, folded, not nodes[0].separator)
+        yield TreeLine(branch + label, tensors, folded, not nodes[0].separator)
         yield from _below(nodes, inset, left)

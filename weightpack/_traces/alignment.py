@@ -1,7 +1,7 @@
 """Pairs the steps of two traces, and measures each pair.
 
-Steps that give the same values are paired first, whatever their order. What is left is either
-a layer that only one model has, or at or after a fault. Those pair by shapes, inputs and order.
+Steps that give the same values are paired first, whatever their order. Any other step is of a
+layer that only one model has, or comes at or after a fault. Those pair by shapes, inputs and order.
 """
 
 import math
@@ -12,29 +12,29 @@ from itertools import product
 from weightpack._core.contents import Contents
 from weightpack._model.layers import split_path
 from weightpack._traces import trace
-from weightpack._traces.trace import Step
-from weightpack._traces.values import Ruler, Value
+from weightpack._traces.trace import LayerCall
+from weightpack._traces.values import Recorded, Ruler
 
 _GAIN = 20
 """By how much one layer may magnify the rounding errors that reach it."""
 _MOST_DRIFT = 300
-"""How many times `rtol` those may come to, however deep the model."""
+"""The most that rounding errors may add up to in a deep model, as a multiple of `rtol`."""
 
 
 class Side:
     def __init__(self, contents: Contents) -> None:
         self.trace = trace.read(contents)
         self.steps = self.trace.steps
-        self._values = {name: Value(tensor) for name, tensor in contents.tensors.items()}
+        self._values = {name: Recorded(tensor) for name, tensor in contents.tensors.items()}
 
-    def values(self, names: Iterable[str]) -> list[Value]:
+    def values(self, names: Iterable[str]) -> list[Recorded]:
         return [self._values[name] for name in names]
 
     @property
     def has_attention(self) -> bool:
         return any(step.build == "attention" for step in self.trace.steps)
 
-    def see_attention(self, as_whole: bool) -> None:
+    def choose_attention_steps(self, as_whole: bool) -> None:
         """Treats each attention layer as one step, or else as its projections.
 
         Keras's attention shows its projections, and PyTorch's does not.
@@ -64,8 +64,8 @@ class Side:
 
 @dataclass(eq=False)
 class Pair:
-    b: Step
-    a: Step | None = None
+    b: LayerCall
+    a: LayerCall | None = None
     limit: float = 0.0
     """The largest error that rounding explains at this depth."""
     input_error: float = math.inf
@@ -80,9 +80,9 @@ class Alignment:
         self._most_drift = max(min(_MOST_DRIFT * self.rtol, 0.1), self.rtol)
         self._noise = 0.0
         for side in (a, b):
-            side.see_attention(as_whole=a.has_attention and b.has_attention)
+            side.choose_attention_steps(as_whole=a.has_attention and b.has_attention)
         self._mapped, self.is_b_the_port = _resolved(mapping, a, b)
-        self.spare = dict.fromkeys(a.steps)
+        self.unpaired = dict.fromkeys(a.steps)
         """The steps of `a` that have no partner."""
         self.pairs = [self._agreeing(step) for step in b.steps]
         self._pair_the_rest()
@@ -90,42 +90,43 @@ class Alignment:
     def limit(self, gain: float = 1.0) -> float:
         return self.rtol + min(_GAIN * gain * self._noise, self._most_drift)
 
-    def input_error(self, a: Step, b: Step) -> float:
+    def input_error(self, a: LayerCall, b: LayerCall) -> float:
         pairs = product(self.a.values(a.inputs), self.b.values(b.inputs))
         return min((self.ruler.unpadded_error(*pair) for pair in pairs), default=math.inf)
 
-    def takes_the_same(self, a: Step, b: Step, limit: float) -> bool:
+    def have_same_input(self, a: LayerCall, b: LayerCall, limit: float) -> bool:
         return any(
             (_may_be_padded(x, y, limit) or self.ruler.may_agree(x, y, limit))
             and self.ruler.unpadded_error(x, y) <= limit
             for x, y in product(self.a.values(a.inputs), self.b.values(b.inputs))
         )
 
-    def _outputs(self, a: Step, b: Step) -> list[tuple[Value, Value]]:
+    def _outputs(self, a: LayerCall, b: LayerCall) -> list[tuple[Recorded, Recorded]]:
         """The pairs of outputs to compare: where both fuse an activation, only those before it."""
         count = 1 if a.activation and b.activation else None
         return list(product(self.a.values(a.outputs[:count]), self.b.values(b.outputs[:count])))
 
-    def _candidates(self, step: Step) -> list[Step]:
+    def _candidates(self, step: LayerCall) -> list[LayerCall]:
         mapped = self._mapped.get(step.path)
-        return [each for each in self.spare if not mapped or each.path in mapped]
+        return [each for each in self.unpaired if not mapped or each.path in mapped]
 
-    def _agreeing(self, step: Step) -> Pair:
+    def _agreeing(self, step: LayerCall) -> Pair:
         limit = self.limit()
         for other in sorted(self._candidates(step), key=lambda each: not are_alike(each, step)):
             near = [p for p in self._outputs(other, step) if self.ruler.may_agree(*p, limit)]
             error = min((self.ruler.error(*pair) for pair in near), default=math.inf)
             if error > limit and have_same_weights(other, step):
-                # If the order of the values matters, the next layer will show it.
+                # Accept the same values in another order. If that matters, the next layer differs.
                 shuffled = (self.ruler.sorted_error(*pair) for pair in near)
                 error = min((e for e in shuffled if e <= self.rtol), default=error)
             if error > limit:
                 continue
             pair = Pair(step, other, limit, self.input_error(other, step), error, agrees=True)
-            # Where the epsilons are known to differ, a smaller jump is proof enough.
+            # With different epsilons, even an error within the limit is a fault, if the layer's
+            # input does not account for it.
             if differ_in_epsilon(other, step) and error > self.rtol / 10 + 3 * pair.input_error:
                 continue
-            del self.spare[other]
+            del self.unpaired[other]
             self._noise = max(self._noise, error)
             return pair
         return Pair(step, limit=limit)
@@ -134,32 +135,32 @@ class Alignment:
         for pair in (pair for pair in self.pairs if pair.a is None):
             step = pair.b
             alike = [each for each in self._candidates(step) if are_alike(each, step)]
-            fed = [each for each in alike if self.takes_the_same(each, step, pair.limit)]
+            fed = [each for each in alike if self.have_same_input(each, step, pair.limit)]
             sizes = {value.size for value in self.b.values(step.outputs)}
             fitting = [e for e in alike if any(v.size in sizes for v in self.a.values(e.outputs))]
             choices = fed or fitting or [each for each in alike if have_same_weights(each, step)]
             if choices:
                 pair.a = max(choices, key=lambda each: have_same_weights(each, step))
-                del self.spare[pair.a]
+                del self.unpaired[pair.a]
                 pair.input_error = self.input_error(pair.a, step)
                 errors = (self.ruler.error(*each) for each in self._outputs(pair.a, step))
                 pair.output_error = min(errors, default=math.inf)
                 pair.agrees = not pair.a.outputs and not step.outputs
 
 
-def are_alike(a: Step, b: Step) -> bool:
+def are_alike(a: LayerCall, b: LayerCall) -> bool:
     return a.size == b.size and a.build == b.build
 
 
-def have_same_weights(a: Step, b: Step) -> bool:
+def have_same_weights(a: LayerCall, b: LayerCall) -> bool:
     return a.size == b.size and math.isclose(a.magnitude, b.magnitude, rel_tol=1e-9)
 
 
-def differ_in_epsilon(a: Step, b: Step) -> bool:
+def differ_in_epsilon(a: LayerCall, b: LayerCall) -> bool:
     return bool(a.epsilon and b.epsilon and not math.isclose(a.epsilon, b.epsilon, rel_tol=0.01))
 
 
-def _may_be_padded(x: Value, y: Value, limit: float) -> bool:
+def _may_be_padded(x: Recorded, y: Recorded, limit: float) -> bool:
     """Whether one value could be the other padded with zeros, going by their norms."""
     norms = (value.scale * math.sqrt(value.size) for value in (x, y))
     return x.size != y.size and math.isclose(*norms, rel_tol=limit + 1e-12)
@@ -172,7 +173,8 @@ def _resolved(mapping: Mapping[str, str], a: Side, b: Side) -> tuple[dict[str, s
         [(x, y) for x, y in zip(a.owners(of_a), b.owners(of_b), strict=True) if x and y]
         for of_a, of_b in ((sources, targets), (targets, sources))
     )
-    # The source may be a file whose names are in neither trace.
+    # The restore's source may be a file whose names are in neither trace. Then the port is the
+    # side that has more of the targets' names.
     known = [sum(map(bool, side.owners(targets))) for side in (b, a)]
     is_forward = (len(forward), known[0]) >= (len(backward), known[1])
     mapped: dict[str, set[str]] = {}

@@ -13,17 +13,20 @@ from weightpack._traces.alignment import (
     differ_in_epsilon,
     have_same_weights,
 )
-from weightpack._traces.trace import Step
-from weightpack._traces.values import Value
+from weightpack._traces.trace import LayerCall
+from weightpack._traces.values import Recorded
 
-_MENDED = 1000
-"""An error that the next layer shrinks so many times was no error, but a different split."""
+_CANCELLING_RATIO = 1000
+"""If a later layer shrinks an error by this factor, the models only divide their work differently.
+
+One model may add a bias in a layer, and the other leave it to the norm that follows.
+"""
 
 
 class Fault(NamedTuple):
     """The step to blame, if there is one, and the likely cause in words."""
 
-    step: Step | None
+    step: LayerCall | None
     cause: str
 
 
@@ -31,7 +34,7 @@ class Diagnosis:
     def __init__(self, alignment: Alignment) -> None:
         self._alignment, self._ruler = alignment, alignment.ruler
         self._a, self._b, self._pairs = alignment.a, alignment.b, alignment.pairs
-        self.output_error = self._worst(self._a.trace.outputs, self._b.trace.outputs)
+        self.output_error = self._largest_error(self._a.trace.outputs, self._b.trace.outputs)
         # A softmax magnifies rounding errors by the size of its logits.
         last = self._b.values(self._pairs[-1].b.outputs[:1] if self._pairs else ())
         self._limit = alignment.limit(gain=max([1.0, *(value.scale for value in last)]))
@@ -39,34 +42,34 @@ class Diagnosis:
         self.differing = [
             pair
             for index, pair in enumerate(self._pairs)
-            if pair.a and not pair.agrees and not self._is_mended(index)
+            if pair.a and not pair.agrees and not self._is_cancelled_later(index)
         ]
 
     def fault(self) -> Fault | None:
         if not self.differing and self.outputs_agree:
             return None
         pair = self.differing[0] if self.differing else None
-        is_fed_alike = pair is not None and pair.input_error <= pair.limit
-        if not is_fed_alike and self._examples_differ():
+        has_same_input = pair is not None and pair.input_error <= pair.limit
+        if not has_same_input and self._examples_differ():
             return Fault(
                 None,
                 "The traces are of different examples, so they say nothing about the models. "
                 "Trace both on the same values, each in its own order of axes.",
             )
         if pair is None or pair.a is None:
-            return self._among(self._pairs, "the outputs") or self._in_outputs()
+            return self._in_earlier_layers(self._pairs, "the outputs") or self._in_outputs()
         earlier = self._pairs[: self._pairs.index(pair)]
         if cause := self._nan(pair.a, pair.b) or self._swap(pair, pair.a):
             return Fault(pair.b, cause)
-        if is_fed_alike:
+        if has_same_input:
             return Fault(pair.b, self._in_layer(pair.a, pair.b))
         if cause := self._reordered(pair, pair.a):
             return Fault(pair.b, cause)
-        return self._among(earlier, repr(pair.b.path)) or Fault(
-            pair.b, f"Its input already differs, so the cause is {self._between(earlier)}"
+        return self._in_earlier_layers(earlier, repr(pair.b.path)) or Fault(
+            pair.b, f"Its input already differs, so the cause is {self._between_layers(earlier)}"
         )
 
-    def _worst(self, of_a: list[str], of_b: list[str]) -> float:
+    def _largest_error(self, of_a: list[str], of_b: list[str]) -> float:
         """The largest error when each value is paired with its closest in the other trace."""
         few, many = sorted((self._a.values(of_a), self._b.values(of_b)), key=len)
         if (many and not few) or any(value.has_nan for value in (*few, *many)):
@@ -82,15 +85,16 @@ class Diagnosis:
         of_a, of_b = self._a.trace.example, self._b.trace.example
         if any(v.has_nan for v in (*self._a.values(of_a), *self._b.values(of_b))):
             return False
-        # One model may scale its input itself, where the other expects that done.
-        do_meet = len(of_a) == len(of_b) == 1 and any(
+        # The examples may differ by a scaling that only one model does itself. Then some layer
+        # still gets the same nonzero input in both.
+        share_a_layer_input = len(of_a) == len(of_b) == 1 and any(
             pair.agrees and value.is_float and value.scale
             for pair in self._pairs
             for value in self._b.values(pair.b.inputs)
         )
-        return not do_meet and self._worst(of_a, of_b) > self._alignment.rtol
+        return not share_a_layer_input and self._largest_error(of_a, of_b) > self._alignment.rtol
 
-    def _is_mended(self, index: int) -> bool:
+    def _is_cancelled_later(self, index: int) -> bool:
         """Whether a later layer undoes this difference, as when a bias is folded into a norm."""
         pair = self._pairs[index]
         assert pair.a is not None
@@ -100,21 +104,23 @@ class Diagnosis:
         return any(
             self._ruler.may_agree(x, y, 0) and not self._ruler.error(x, y)
             for each in later
-            if each.agrees and max(each.limit, _MENDED * each.output_error) < pair.output_error
+            if each.agrees
+            and max(each.limit, _CANCELLING_RATIO * each.output_error) < pair.output_error
             for x, y in product(made, self._b.values(each.b.inputs))
         )
 
-    def _nan(self, a: Step, b: Step) -> str | None:
+    def _nan(self, a: LayerCall, b: LayerCall) -> str | None:
         for what, of_a, of_b in (("input", a.inputs, b.inputs), ("output", a.outputs, b.outputs)):
             if sides := _with_nan(self._a.values(of_a), self._b.values(of_b)):
                 return f"Its {what} has NaN in {sides}. Check the weights and the example."
         return None
 
-    def _swap(self, pair: Pair, partner: Step) -> str | None:
+    def _swap(self, pair: Pair, partner: LayerCall) -> str | None:
+        """The cause, if the layer has one original's input and another original's weights."""
         agreeing = {each.a for each in self._pairs if each.agrees}
         alike = [s for s in self._a.steps if are_alike(s, pair.b) and s not in agreeing]
         owners = [step for step in alike if have_same_weights(step, pair.b)]
-        places = [s for s in alike if self._alignment.takes_the_same(s, pair.b, pair.limit)]
+        places = [s for s in alike if self._alignment.have_same_input(s, pair.b, pair.limit)]
         if not owners or not places or any(step in places for step in owners):
             return None
         place = partner if partner in places else places[0]
@@ -123,7 +129,7 @@ class Diagnosis:
             "The two are probably swapped: check `rename=`, and the order in which they are called."
         )
 
-    def _in_layer(self, a: Step, b: Step) -> str:
+    def _in_layer(self, a: LayerCall, b: LayerCall) -> str:
         start = "It takes the same input and gives another output, so the cause is the layer itself"
         if differ_in_epsilon(a, b):
             return f"{start}: its epsilon is {b.epsilon:g}, and that of {a.path!r} {a.epsilon:g}."
@@ -139,7 +145,7 @@ class Diagnosis:
             )
         return f"{start}: check its settings, its bias, and whether its weights are transposed."
 
-    def _reordered(self, pair: Pair, partner: Step) -> str | None:
+    def _reordered(self, pair: Pair, partner: LayerCall) -> str | None:
         for x, y in product(self._a.values(partner.inputs), self._b.values(pair.b.inputs)):
             start = "It takes the same values in another order"
             if self._alignment.is_b_the_port:
@@ -151,27 +157,28 @@ class Diagnosis:
             if self._ruler.error_within_borders(x, y) <= pair.limit:
                 return "It takes the same values, but with their padding on other sides."
             if split := self._ruler.flattening(*sizes, pair.limit):
+                transforms = _transforms_for(port, *split, *sides)
                 return (
                     f"{start}: one model flattens with the channels first, and the other with "
-                    f"them last. Restore with:\n  transforms={{{_mending(port, *split, *sides)}}}"
+                    f"them last. Restore with:\n  transforms={{{transforms}}}"
                 )
             if self._ruler.sorted_error(x, y) <= self._alignment.rtol:
                 return f"{start}. Check each reshape, transpose and concatenation before it."
         return None
 
-    def _among(self, earlier: list[Pair], sign: str) -> Fault | None:
-        """A cause in the layers just before the place where the difference shows."""
+    def _in_earlier_layers(self, earlier: list[Pair], place: str) -> Fault | None:
+        """Blames unpaired or swapped layers just before `place`, where the difference shows."""
         if alone := list(takewhile(lambda pair: pair.a is None, reversed(earlier)))[::-1]:
             return Fault(
                 alone[0].b,
-                f"The difference shows at {sign}, after {some([p.b.path for p in alone])}, which "
+                f"The difference shows at {place}, after {some([p.b.path for p in alone])}, which "
                 "the other model lacks or splits in another way. Check the weights, padding and "
                 "settings there, and what follows.",
             )
         order = {step: index for index, step in enumerate(self._a.steps)}
         parallel = [
             (pair.b, pair.a)
-            for pair in takewhile(lambda p: self._is_beside(p, earlier[-1]), reversed(earlier))
+            for pair in takewhile(lambda p: self._is_parallel(p, earlier[-1]), reversed(earlier))
             if pair.a
         ][::-1]
         for index, (step, partner) in enumerate(parallel):
@@ -179,18 +186,19 @@ class Diagnosis:
                 if order[its_partner] < order[partner]:
                     return Fault(
                         step,
-                        f"The difference shows at {sign}. {step.path!r} gives what "
+                        f"The difference shows at {place}. {step.path!r} gives what "
                         f"{partner.path!r} does, and {other.path!r} what {its_partner.path!r} "
                         "does, so the two may be swapped. If not, check how they are combined.",
                     )
         return None
 
-    def _is_beside(self, pair: Pair, other: Pair) -> bool:
+    def _is_parallel(self, pair: Pair, other: Pair) -> bool:
+        """Whether the layers are of one size and take one input, as a query and a key do."""
         return are_alike(pair.b, other.b) and bool(
-            other.a and self._alignment.takes_the_same(other.a, pair.b, other.limit)
+            other.a and self._alignment.have_same_input(other.a, pair.b, other.limit)
         )
 
-    def _between(self, earlier: list[Pair], after: str = "it") -> str:
+    def _between_layers(self, earlier: list[Pair], after: str = "it") -> str:
         before = repr(earlier[-1].b.path) if earlier else "the model's input"
         text = f"between {before} and {after}: an activation, pooling, padding, scaling or a sum."
         for step in (earlier[-1].a, earlier[-1].b) if earlier else ():
@@ -199,7 +207,7 @@ class Diagnosis:
         paired = {pair.a for pair in earlier}
         start = max((n for n, step in enumerate(self._a.steps) if step in paired), default=-1)
         if lacking := list(
-            takewhile(self._alignment.spare.__contains__, self._a.steps[start + 1 :])
+            takewhile(self._alignment.unpaired.__contains__, self._a.steps[start + 1 :])
         ):
             text += f" Only the first model has {some([step.path for step in lacking])} there."
         return text
@@ -216,19 +224,19 @@ class Diagnosis:
             last.activation and not self._ruler.error(x, y)
             for x, y in product(self._b.values(last.outputs[1:]), of_b)
         )
-        cause = self._between(self._pairs, "the outputs")
+        cause = self._between_layers(self._pairs, "the outputs")
         return Fault(last if is_fused else None, f"{start}, so the cause is {cause}")
 
 
-def _with_nan(of_a: list[Value], of_b: list[Value]) -> str | None:
+def _with_nan(of_a: list[Recorded], of_b: list[Recorded]) -> str | None:
     first, second = (any(value.has_nan for value in values) for values in (of_a, of_b))
     if first and second:
         return "both traces"
     return "the first trace" if first else "the second trace" if second else None
 
 
-def _mending(port: Step, p: int, q: int, source: Side, target: Side) -> str:
-    """The entries of `transforms` for a layer whose inputs were (p, q), and are now (q, p)."""
+def _transforms_for(port: LayerCall, p: int, q: int, source: Side, target: Side) -> str:
+    """The `transforms` for a layer whose input was flattened from (p, q), not (q, p)."""
     if not port.size:  # a norm, with a number for each input
         names = [name for name, shape in port.weights.items() if shape == [p * q]]
         if names and all(shape == [p * q] for shape in port.weights.values()) and port.epsilon:

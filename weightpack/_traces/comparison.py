@@ -18,7 +18,7 @@ RTOL = 3e-5
 _ROWS_AFTER_FAULT = 10
 
 
-class Row(NamedTuple):
+class LayerDiff(NamedTuple):
     a: str | None
     b: str | None
     input_error: float | None
@@ -52,7 +52,7 @@ class TraceDiff:
     equal: bool
     first: str | None
     cause: str | None
-    layers: list[Row]
+    layers: list[LayerDiff]
     output_error: float
 
     def __str__(self) -> str:
@@ -141,20 +141,20 @@ def compare(
     diagnosis = Diagnosis(alignment)
     fault, differing = diagnosis.fault(), set(diagnosis.differing)
     rows = [_row(pair, pair in differing) for pair in alignment.pairs]
-    rows += [Row(step.path, None, None, None, False) for step in alignment.spare]
+    rows += [LayerDiff(step.path, None, None, None, False) for step in alignment.unpaired]
     first = fault.step.name if fault and fault.step else None
     return TraceDiff(
         fault is None, first, fault.cause if fault else None, rows, diagnosis.output_error
     )
 
 
-def _row(pair: Pair, differs: bool) -> Row:
+def _row(pair: Pair, differs: bool) -> LayerDiff:
     if pair.a is None:
-        return Row(None, pair.b.path, None, None, differs)
-    # A layer that gives the right values was given the right ones, if in another form.
+        return LayerDiff(None, pair.b.path, None, None, differs)
+    # If the outputs agree, the inputs differ only in form, so their error would mislead.
     is_telling = not pair.agrees or pair.input_error <= pair.limit
     input_error = pair.input_error if is_telling else None
-    return Row(pair.a.path, pair.b.path, input_error, pair.output_error, differs)
+    return LayerDiff(pair.a.path, pair.b.path, input_error, pair.output_error, differs)
 
 
 def _figure(error: float | None) -> str:

@@ -1,4 +1,4 @@
-"""Makes a trace from what a framework's layers are heard to take and give."""
+"""Makes a trace from the inputs and outputs that hooks on a framework's layers report."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array
 from weightpack._core.errors import UnsupportedError
 from weightpack._core.tensor import Tensor
-from weightpack._traces.trace import INDEX, Step, Trace
+from weightpack._traces.trace import INDEX, LayerCall, Trace
 
 _BIAS = re.compile(r"(bias|beta)[^./]*$")
 _RESOLUTIONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -32,14 +32,17 @@ class Facts(NamedTuple):
 
 
 @dataclass
-class _Call:
+class _Running:
     facts: Facts | None
     has_inner: bool = False
     activation: tuple[str, list[Array], Any] | None = None
 
 
 class Recorder:
-    """A watcher. `lineages` has, for each weight, the layers from the root down to its own."""
+    """A `Watcher` that makes a trace.
+
+    `lineages` has, for each weight, the layers from the root down to its own.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Recorder:
         self._model, self._facts_of = model, facts_of
         self._trace = Trace(model.layout or "tf")
         self._tensors: dict[str, Tensor] = {}
-        self._calls: list[_Call] = []
+        self._calls: list[_Running] = []
         self._own: dict[int, list[str]] = {}
         self._inside: dict[int, list[str]] = {}
         self._squares: dict[str, float] = {}
@@ -64,7 +67,9 @@ class Recorder:
         outer = [call for call in self._calls if call.facts]
         is_root = not self._calls
         is_hidden = any(call.facts and call.facts.is_opaque for call in outer)
-        call = _Call(self._facts_of(layer) if id(layer) in self._inside and not is_hidden else None)
+        call = _Running(
+            self._facts_of(layer) if id(layer) in self._inside and not is_hidden else None
+        )
         self._calls.append(call)
         if is_root:
             self._trace.example = self._keep("example", list(self._copies(arguments)))
@@ -91,7 +96,7 @@ class Recorder:
         index = as_tensor(self._trace.index(), "The trace")
         return Contents({INDEX: index, **self._tensors}, origin="the trace")
 
-    def _step(self, layer: Any, call: _Call, facts: Facts, is_root: bool) -> Step | None:
+    def _step(self, layer: Any, call: _Running, facts: Facts, is_root: bool) -> LayerCall | None:
         is_whole = facts.is_attention or not call.has_inner
         names = (self._inside if is_whole else self._own).get(id(layer))
         if not names or (is_root and not is_whole):
@@ -100,7 +105,7 @@ class Recorder:
         # Frameworks differ in how many biases a layer has, and in their shapes.
         unbiased = [name for name in names if not _BIAS.search(name)]
         matrices = (shapes[name] for name in unbiased if sum(n > 1 for n in shapes[name]) > 1)
-        step = Step(
+        step = LayerCall(
             facts.name,
             facts.path,
             shapes,
@@ -112,7 +117,7 @@ class Recorder:
             return replace(step, build="attention")
         return step if is_whole else replace(step, build="enclosing")
 
-    def _add(self, step: Step, call: _Call, given: Array | None, outputs: Any) -> None:
+    def _add(self, step: LayerCall, call: _Running, given: Array | None, outputs: Any) -> None:
         made = list(self._copies(outputs))
         if call.activation and call.activation[2] is outputs:
             step.activation, made = call.activation[0], call.activation[1] + made

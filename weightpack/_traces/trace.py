@@ -21,8 +21,8 @@ Build = Literal["plain", "attention", "enclosing"]
 
 
 @dataclass(eq=False)
-class Step:
-    """One call of a layer that has weights. Values go by the names of their tensors."""
+class LayerCall:
+    """One call of a layer that has weights. Inputs and outputs are names of tensors."""
 
     name: str
     """The layer's name in its framework."""
@@ -48,7 +48,7 @@ class Trace:
     resolution: float = 0.0
     """The precision of the coarsest floating-point type that the model computed in."""
     example: list[str] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[LayerCall] = field(default_factory=list)
     """In the order in which they ended."""
     outputs: list[str] = field(default_factory=list)
 
@@ -80,7 +80,7 @@ def read(contents: Contents) -> Trace:
 def _parsed(fields: dict[str, object], tensors: dict[str, Tensor]) -> Trace:
     trace = Trace(**fields)  # type: ignore[arg-type]
     trace.resolution = float(trace.resolution)
-    trace.steps = [Step(**each) for each in trace.steps]  # type: ignore[arg-type]
+    trace.steps = [LayerCall(**each) for each in trace.steps]  # type: ignore[arg-type]
     for step in trace.steps:
         step.name, step.path, step.size = str(step.name), str(step.path), int(step.size)
         step.magnitude, step.epsilon = float(step.magnitude), float(step.epsilon or 0) or None

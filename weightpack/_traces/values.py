@@ -14,7 +14,9 @@ _SAMPLE = 256
 _MOST_AXES = 5
 
 
-class Value:
+class Recorded:
+    """An input or an output of a layer, read when it is first needed."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
         self.shape, self.size = tensor.shape, math.prod(tensor.shape)
@@ -43,27 +45,27 @@ class Ruler:
     def __init__(self, atol: float) -> None:
         self._atol = atol
 
-    def may_agree(self, x: Value, y: Value, limit: float) -> bool:
-        """A quick test that values within the limit never fail."""
+    def may_agree(self, x: Recorded, y: Recorded, limit: float) -> bool:
+        """A quick test by scale alone. If it is False, the error is above the limit."""
         room = self._atol + limit * max(x.scale, y.scale) if x.size == y.size else -1
         return room >= 0 and abs(x.scale - y.scale) <= room + 1e-12 * x.scale
 
-    def error(self, x: Value, y: Value) -> float:
+    def error(self, x: Recorded, y: Recorded) -> float:
         return self._in_best_layout(x.array, y.array)
 
-    def unpadded_error(self, x: Value, y: Value) -> float:
+    def unpadded_error(self, x: Recorded, y: Recorded) -> float:
         """The error without any zero padding, which one model may add before a layer."""
         return self.error(x, y) if x.size == y.size else self.error_within_borders(x, y)
 
-    def error_within_borders(self, x: Value, y: Value) -> float:
+    def error_within_borders(self, x: Recorded, y: Recorded) -> float:
         return self._in_best_layout(_unpadded(x.array), _unpadded(y.array))
 
-    def sorted_error(self, x: Value, y: Value) -> float:
+    def sorted_error(self, x: Recorded, y: Recorded) -> float:
         if x.size != y.size:
             return math.inf
         return self._error(np.sort(x.array, axis=None), np.sort(y.array, axis=None))
 
-    def flattening(self, x: Value, y: Value, limit: float) -> tuple[int, int] | None:
+    def flattening(self, x: Recorded, y: Recorded, limit: float) -> tuple[int, int] | None:
         """(p, q), if the last axis of `x` is a flattened (p, q), and that of `y` its transpose."""
         width = x.shape[-1] if x.shape and x.shape == y.shape and x.size else 0
         for p in (p for p in range(2, width) if width % p == 0):
@@ -78,7 +80,7 @@ class Ruler:
         x, y = x.squeeze(), y.squeeze()
         views = list(_layouts(x, y))
         if len(views) > 1:
-            # The largest values tell layouts apart even where most are zero.
+            # Rank the layouts on a sample. It includes the maximum, since the rest may be zeros.
             spread = np.random.default_rng(0).integers(x.size or 1, size=min(_SAMPLE, x.size))
             peaks = {id(z): np.append(spread, z.argmax()) if z.size else spread for z in (x, y)}
             misfits = [
