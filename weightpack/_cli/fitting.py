@@ -1,7 +1,6 @@
 """Lays text out within a terminal's width, in which some characters take two columns."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -18,20 +17,18 @@ _TREE_LINES = re.compile(r"(?:[│├└|` ][─ -] )*")
 
 
 def width_of(text: str) -> int:
-    return len(text) if text.isascii() else sum(map(_columns, text))
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # its tables are slow to import
 
-
-def _columns(character: str) -> int:
-    if unicodedata.category(character) in ("Mn", "Me"):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+    return cell_len(text)
 
 
 def _fitting(text: str, width: int) -> int:
     """How many of the first characters fit. One always does."""
     used = 0
     for count, character in enumerate(text):
-        if (used := used + _columns(character)) > width:
+        if (used := used + width_of(character)) > width:
             return max(count, 1)
     return len(text)
 

@@ -14,11 +14,15 @@ from weightpack._core.errors import UsageError, damaged
 _NOT_FINITE = "$float"  # JSON has no NaN or infinity, so they are stored as {"$float": "nan"}
 
 
-def parse_object(data: bytes | str, where: object) -> dict[str, Any]:
+def parse(data: bytes | str, where: object) -> Any:
     try:
-        value = json.loads(data)
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise damaged(where, f"expected JSON ({error})") from None
+
+
+def parse_object(data: bytes | str, where: object) -> dict[str, Any]:
+    value = parse(data, where)
     if not isinstance(value, dict):
         raise damaged(where, f"expected a JSON object, found {type(value).__name__}")
     return value

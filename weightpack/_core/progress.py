@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 
 from weightpack._core.contents import Contents
-from weightpack._core.tensor import Bytes, Tensor
+from weightpack._core.tensor import Bytes, Reshaped, Tensor
 
 Advance = Callable[[int], None]
 
@@ -21,18 +21,12 @@ def watched(contents: Contents) -> Contents:
     return replace(contents, tensors={n: _Watched(t, advance) for n, t in contents.tensors.items()})
 
 
-class _Watched(Tensor):
-    __slots__ = ("advance", "source")
+class _Watched(Reshaped):
+    __slots__ = ("advance",)
 
     def __init__(self, source: Tensor, advance: Advance) -> None:
-        super().__init__(source.dtype, source.shape, source.nbytes, source.checksum)
-        self.source, self.advance = source, advance
-
-    def announce(self) -> None:
-        self.source.announce()
-
-    def payload_size(self) -> int:
-        return self.source.payload_size()
+        super().__init__(source, source.shape)
+        self.advance = advance
 
     def chunks(self) -> Iterator[Bytes]:
         for chunk in self.source.chunks():

@@ -51,10 +51,13 @@ class Tensor(ABC):
     def payload_size(self) -> int:
         return self.nbytes
 
+    def payload(self) -> bytes:
+        return b"".join(map(bytes, self.chunks()))
+
     def read(self) -> Array:
         """The whole tensor, as a new array."""
         if self.dtype is STRING:
-            return unpack_strings(b"".join(map(bytes, self.chunks())), self.shape, self)
+            return unpack_strings(self.payload(), self.shape, self)
         self.read_into(bytes_of(array := self.blank()))
         return array
 
@@ -89,6 +92,41 @@ class Tensor(ABC):
 
     def describe(self) -> str:
         return f"{self.dtype.name} {self.shape}"
+
+
+class Derived(Tensor):
+    """A tensor that is made from another as it is read. By default it has its dtype and shape."""
+
+    __slots__ = ("source",)
+
+    def __init__(
+        self,
+        source: Tensor,
+        dtype: DType | None = None,
+        shape: Shape | None = None,
+        nbytes: int | None = None,
+    ) -> None:
+        super().__init__(dtype or source.dtype, source.shape if shape is None else shape, nbytes)
+        self.source = source
+
+    def announce(self) -> None:
+        self.source.announce()
+
+
+class Reshaped(Derived):
+    """The payload of another tensor, byte for byte."""
+
+    __slots__ = ()
+
+    def __init__(self, source: Tensor, shape: Shape) -> None:
+        super().__init__(source, shape=shape, nbytes=source.nbytes)
+        self.checksum = source.checksum
+
+    def chunks(self) -> Iterator[Bytes]:
+        return self.source.chunks()
+
+    def payload_size(self) -> int:
+        return self.source.payload_size()
 
 
 class Computed(Tensor):
@@ -127,16 +165,13 @@ class InMemory(Computed):
         return self.array
 
 
-class Transposed(Computed):
-    __slots__ = ("axes", "source")
+class Transposed(Derived, Computed):
+    __slots__ = ("axes",)
 
     def __init__(self, source: Tensor, axes: Sequence[int]) -> None:
-        super().__init__(source.dtype, tuple(source.shape[axis] for axis in axes), source.nbytes)
-        self.source = source
+        shape = tuple(source.shape[axis] for axis in axes)
+        super().__init__(source, shape=shape, nbytes=source.nbytes)
         self.axes = axes
-
-    def announce(self) -> None:
-        self.source.announce()
 
     def compute(self) -> Array:
         return read_bits(self.source).transpose(self.axes)
@@ -176,8 +211,7 @@ def read_bits(tensor: Tensor) -> Array:
     """`read`, for work that only moves elements about and so has no need of ml_dtypes."""
     if not tensor.dtype.from_ml_dtypes:
         return tensor.read()
-    payload = b"".join(map(bytes, tensor.chunks()))
-    return np.frombuffer(payload, tensor.dtype.code).reshape(tensor.shape)
+    return np.frombuffer(tensor.payload(), tensor.dtype.code).reshape(tensor.shape)
 
 
 def bytes_of(contiguous: Array) -> memoryview:

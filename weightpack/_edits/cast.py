@@ -10,7 +10,7 @@ from weightpack._core import dtypes
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import DType
 from weightpack._core.errors import UsageError
-from weightpack._core.tensor import Bytes, Tensor, bytes_of
+from weightpack._core.tensor import Bytes, Derived, Tensor, bytes_of
 
 TARGETS = ("float16", "bfloat16", "float32")
 
@@ -26,15 +26,12 @@ def cast_weights(contents: Contents, target: Any) -> Contents:
     return replace(contents, tensors=tensors)
 
 
-class Cast(Tensor):
-    __slots__ = ("source", "where")
+class Cast(Derived):
+    __slots__ = ("where",)
 
     def __init__(self, source: Tensor, dtype: DType, where: str) -> None:
-        super().__init__(dtype, source.shape)
-        self.source, self.where = source, where
-
-    def announce(self) -> None:
-        self.source.announce()
+        super().__init__(source, dtype)
+        self.where = where
 
     def chunks(self) -> Iterator[Bytes]:
         for values in self.source.values():

@@ -1,4 +1,4 @@
-"""Tensors that are others reshaped, cut or joined. Each streams, in little memory."""
+"""Tensors that are others cut or joined. Each streams, in little memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,37 +8,17 @@ import numpy as np
 
 from weightpack._core.dtypes import Array, Shape
 from weightpack._core.errors import UsageError
-from weightpack._core.tensor import CHUNK_BYTES, Bytes, Cursor, Tensor, bytes_of, slabs
+from weightpack._core.tensor import CHUNK_BYTES, Bytes, Cursor, Derived, Tensor, bytes_of, slabs
 
 
-class Reshaped(Tensor):
-    __slots__ = ("source",)
-
-    def __init__(self, source: Tensor, shape: Shape) -> None:
-        super().__init__(source.dtype, shape, source.nbytes, source.checksum)
-        self.source = source
-
-    def announce(self) -> None:
-        self.source.announce()
-
-    def chunks(self) -> Iterator[Bytes]:
-        return self.source.chunks()
-
-    def payload_size(self) -> int:
-        return self.source.payload_size()
-
-
-class Piece(Tensor):
+class Piece(Derived):
     """A range of one axis of a tensor. It reads all of the source, to verify its checksum."""
 
-    __slots__ = ("axis", "source", "start")
+    __slots__ = ("axis", "start")
 
     def __init__(self, source: Tensor, axis: int, start: int, size: int) -> None:
-        super().__init__(source.dtype, with_size(source.shape, axis, size))
-        self.source, self.axis, self.start = source, axis, start
-
-    def announce(self) -> None:
-        self.source.announce()
+        super().__init__(source, shape=with_size(source.shape, axis, size))
+        self.axis, self.start = axis, start
 
     def chunks(self) -> Iterator[Bytes]:
         start = self.start * _row_bytes(self, self.axis + 1)
@@ -83,7 +63,7 @@ class Agreed(Tensor):
         self.sources, self.where = sources, where
 
     def chunks(self) -> Iterator[Bytes]:
-        payloads = {b"".join(map(bytes, source.chunks())) for source in self.sources}
+        payloads = {source.payload() for source in self.sources}
         if len(payloads) > 1:
             raise UsageError(f"{self.where} differ, so they can't become one. Add --no-optimizer.")
         yield from payloads

@@ -11,9 +11,9 @@ from weightpack._core import limits
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import STRING, Shape
 from weightpack._core.errors import UsageError, some
-from weightpack._core.tensor import Tensor, Transposed
+from weightpack._core.tensor import Reshaped, Tensor, Transposed
 from weightpack._edits import renaming, selection
-from weightpack._edits.pieces import Agreed, Joined, Piece, Reshaped, with_size
+from weightpack._edits.pieces import Agreed, Joined, Piece, with_size
 from weightpack.names import strip_suffix
 
 Origins = dict[str, tuple[str, ...]]

@@ -55,11 +55,10 @@ def _is_npz(members: dict[str, ZipMember]) -> bool:
 def _read_hdf5(file: File) -> Contents:
     if (indexed := h5_index.read(file)) is not None:
         return indexed
-    region = plain_hdf5.Region(file, 0, file.size)
-    with region.opened() as root:
-        tensors = plain_hdf5.scan(root, region)
+    with plain_hdf5.opened(file) as root:
+        tensors = plain_hdf5.scan(root, file)
         if h5.ATTRIBUTE in root.attrs:
-            return h5.read(root, region, tensors)
+            return h5.read(root, file, tensors)
         if legacy.matches(root):
             return legacy.read(root, tensors, file)
         if weights_h5.matches(root, tensors):

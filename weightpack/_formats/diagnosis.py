@@ -1,11 +1,12 @@
-"""Says what a file seems to be, when it is nothing that we read."""
+"""Says what a file seems to be, when it is nothing that we read, and what to do about it."""
 
 import re
 
-from weightpack._core.errors import UnsupportedError, damaged
-from weightpack._storage import File
+from weightpack._core.errors import NotFoundError, UnsupportedError, damaged
+from weightpack._storage import File, Location
 
-LARGEST_PLACEHOLDER = 1024
+_LARGEST_LFS_POINTER = 1024
+_LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https?://(git-lfs|hawser)")
 
 _PICKLE = (
     "a pickle that torch.save did not write, which could run code",
@@ -47,7 +48,7 @@ _SIGNATURES = {
 
 
 def refuse_lfs_pointer(file: File) -> None:
-    if re.match(rb"(\xef\xbb\xbf)?version https?://(git-lfs|hawser)", file.peek(0, 64)):
+    if file.size < _LARGEST_LFS_POINTER and _LFS_POINTER.match(file.peek(0, 64)):
         raise UnsupportedError(
             f"{file} is a Git LFS pointer, and not the data itself. Fetch that with: git lfs pull"
         )
@@ -56,16 +57,22 @@ def refuse_lfs_pointer(file: File) -> None:
 def refuse_placeholder(file: File) -> None:
     if not file.size:
         raise damaged(file, "it is empty")
-    if file.size < LARGEST_PLACEHOLDER:
-        refuse_lfs_pointer(file)
+    refuse_lfs_pointer(file)
+
+
+def listed_shard(index: File, name: str) -> Location:
+    location = index.location.parent.member(name)
+    if not location.is_file():
+        location.raise_if_refused()
+        raise NotFoundError(
+            f"{location} is missing, and {index} lists it. "
+            "Copy or download all the shards into its folder."
+        )
+    return location
 
 
 def unknown(file: File, head: bytes) -> str:
     for signature, (kind, way_out) in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
-            return _seems(file, kind, way_out)
+            return f"{file} seems to be {kind}. {way_out}"
     return f"{file} is in no format that we know: it starts with {head[:16]!r}."
-
-
-def _seems(file: File, kind: str, way_out: str) -> str:
-    return f"{file} seems to be {kind}. {way_out}"

@@ -68,7 +68,6 @@ def _place_of(tensor: Tensor) -> Stored | None:
     """The tensor as a range of a file, if its payload is stored there uncompressed."""
     if isinstance(tensor, directory._Member):
         return tensor.stored()
-    if type(tensor) is Zipped and not tensor.member.deflated:
-        offset = tensor.member.offset + tensor.member.size - tensor.nbytes
-        return Stored(tensor.member.file, offset, tensor.name, tensor.dtype, tensor.shape)
+    if type(tensor) is Zipped:
+        return tensor.in_file()
     return tensor if type(tensor) is Stored else None

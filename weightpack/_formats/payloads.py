@@ -11,6 +11,7 @@ from weightpack._core.errors import damaged, some
 from weightpack._core.tensor import (
     CHUNK_BYTES,
     Bytes,
+    Derived,
     Tensor,
     bytes_of,
     crc32c,
@@ -142,6 +143,9 @@ class ZipMember(NamedTuple):
         check_crc(where, self.crc32, crc)
         yield pending
 
+    def read_whole(self, name: str) -> bytes:
+        return b"".join(self.chunks(f"{self.file}: member {name!r}"))
+
     def head(self, size: int, where: object) -> bytes:
         """Up to `size` bytes from the start, unchecked."""
         data = self.file.peek(self.offset, min(size + 1024, self.stored_size))
@@ -198,21 +202,18 @@ class Zipped(Tensor):
         return chunks if self.checksum is None else checked(chunks, self.checksum, self)
 
     def map(self) -> Array:
-        if self.member.deflated:
-            return self.read()
-        file, offset = self.member.file, self.member.offset + self.member.size - self.nbytes
-        return Stored(file, offset, self.name, self.dtype, self.shape, self.nbytes).map()
+        return stored.map() if (stored := self.in_file()) else self.read()
+
+    def in_file(self) -> Stored | None:
+        """The payload as a range of the file, unchecked. None if it is compressed."""
+        member = self.member
+        offset = member.offset + member.size - self.nbytes
+        stored = Stored(member.file, offset, self.name, self.dtype, self.shape, self.nbytes)
+        return None if member.deflated else stored
 
 
-class BigEndian(Tensor):
-    __slots__ = ("source",)
-
-    def __init__(self, source: Tensor) -> None:
-        super().__init__(source.dtype, source.shape)
-        self.source = source
-
-    def announce(self) -> None:
-        self.source.announce()
+class BigEndian(Derived):
+    __slots__ = ()
 
     def chunks(self) -> Iterator[Bytes]:
         for chunk in self.source.chunks():

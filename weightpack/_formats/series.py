@@ -42,7 +42,7 @@ class Claim(IntEnum):
     EXPORT = 0
     UNSIGNED = 1
     OTHER_TOOL = 2
-    UNREADABLE = 3  # it may be the step, so no copy may stand in for it
+    UNREADABLE = 3  # may be our own save, damaged, so an export of the step must not hide it
     OURS = 4
 
 
@@ -162,7 +162,7 @@ class Run:
             raise _Moved
 
     def _recency(self, step: int) -> tuple[bool, int]:
-        """A sort key for steps. Leftovers above the state file's latest rank last."""
+        """A sort key for steps. Those above the state file's latest are stale, and sort lowest."""
         named = self.named
         is_left_over = (
             named is not None

@@ -412,9 +412,9 @@ class CheckpointManager:
         return sorted({checkpoint.step for checkpoint in deleted})
 
     def _sweep(self, ending: str | None = None) -> None:
-        """Under the lock no save is going on, so what is unfinished was left by a killed one.
+        """Deletes what killed saves left behind. The caller holds the lock, so none is running.
 
-        With another `ending` than a save's, it may be an export, which takes no lock.
+        Given an `ending`, others are spared: they may be exports in progress, which take no lock.
         """
         for name, location in self._folder.unfinished():
             if (match := step_names.OUR_NAME.fullmatch(name)) and ending in (None, match[2]):

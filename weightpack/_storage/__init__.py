@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightpack._core.errors import UsageError
-from weightpack._storage.base import UNFINISHED, File, Location, MemoryFile, Sink
+from weightpack._storage.base import UNFINISHED, File, Location, MemoryFile, Sink, Stream
 from weightpack._storage.given import GivenLocation, Readable
 from weightpack._storage.local import LocalLocation
 from weightpack._storage.packed import Part, Tree
@@ -24,6 +24,7 @@ __all__ = [
     "Scratch",
     "Sink",
     "StorageOptions",
+    "Stream",
     "Tree",
     "locate",
 ]

@@ -13,7 +13,9 @@ from weightpack._core.errors import (
     WeightpackError,
     import_extra,
 )
+from weightpack._core.forks import PerProcess
 from weightpack._storage.base import Closable, changed
+from weightpack._storage.event_loop import event_loop
 from weightpack._storage.failures import (
     RefusedError,
     explain,
@@ -21,7 +23,6 @@ from weightpack._storage.failures import (
     retried,
     scrubbed,
 )
-from weightpack._storage.per_process import PerProcess, event_loop
 from weightpack._storage.read_ahead import ReadAhead
 
 T = TypeVar("T")
@@ -204,8 +205,8 @@ class Store:
         try:
             return sorted(self._entries(path, where)) or None
         except RefusedError:
-            # Like a web server's folder, but only while we can read in it: with credentials that
-            # are wrong or have expired, a run must not look empty.
+            # A folder may allow reading and not listing. But if reading fails too, the credentials
+            # are wrong or have expired, and a run must not look empty.
             if path in self._file_seen_in and self.status(self._file_seen_in[path], where):
                 return None
             raise

@@ -79,10 +79,15 @@ class File(ABC):
         """The whole file as read-only bytes in memory, if this storage can do that."""
         return None
 
-    def stream(self, start: int = 0, size: int | None = None) -> IO[bytes]:
-        """A file object over a part of the file, for libraries that want one."""
+    def read_whole(self) -> bytes:
+        """All the bytes of a small file, such as a header or an index."""
+        limits.check(self, "the size in bytes", self.size, limits.HEADER_BYTES)
+        return bytes(self.read(0, self.size))
+
+    def stream(self) -> IO[bytes]:
+        """A file object, for libraries that want one."""
         self.settle()
-        return _Stream(self, start, self.size - start if size is None else size)  # type: ignore[return-value]
+        return Stream(self)  # type: ignore[return-value]
 
     def require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0 or offset + size > self.size:
@@ -206,10 +211,7 @@ class Location(ABC):
         return self.open(hold=False)
 
     def read_whole(self) -> bytes:
-        """All the bytes of a small file, such as a header or an index."""
-        file = self.open(hold=False)
-        limits.check(self, "the size in bytes", file.size, limits.HEADER_BYTES)
-        return bytes(file.read(0, file.size))
+        return self.open(hold=False).read_whole()
 
     def detached(self) -> Location:
         """The same place, with a `close` that spares the files of its relatives."""
@@ -236,8 +238,8 @@ class Location(ABC):
     @abstractmethod
     def create(self, size: int = 0) -> AbstractContextManager[Sink]: ...
 
-    @abstractmethod
-    def sync(self, names: Iterable[str]) -> None: ...
+    def sync(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Make these files of the folder durable, where `create` alone does not."""
 
     @abstractmethod
     def duplicate(self, target: Location) -> None:
@@ -250,9 +252,9 @@ class Location(ABC):
     def remove(self) -> None:
         """Delete this file or folder, if it is there."""
 
-    @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Wait until no other process holds this folder, where the storage has locks."""
+        return nullcontext()
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Be the only writer of this name, for a change that takes several steps.
@@ -265,9 +267,12 @@ class Location(ABC):
         """The same place, where `commit_file` grants no more access than those files do."""
         return self
 
-    @abstractmethod
     def unfinished(self) -> list[tuple[str, Location]]:
-        """What commits into this folder left behind, each with the name that it was to have."""
+        """What commits into this folder left behind, each with the name that it was to have.
+
+        Without a lock there is nothing to tell: a killed commit looks like one that is going on.
+        """
+        return []
 
     def already_exists(self) -> ExistsError:
         return ExistsError(
@@ -276,10 +281,11 @@ class Location(ABC):
         )
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File, start: int, size: int) -> None:
-        self._file, self._start, self._size = file, start, size
-        self._position = 0
+class Stream(io.RawIOBase):
+    """Reads a file's structure, through any cache that its storage keeps for that."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self._position = file, 0
 
     def readable(self) -> bool:
         return True
@@ -288,16 +294,16 @@ class _Stream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
+        position = offset + (0, self._position, self.file.size)[whence]
         if position < 0:
             raise OSError("seek before the start of the file")
         self._position = position
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._size - self._position)
+        left = max(0, self.file.size - self._position)
         size = left if size is None or size < 0 else min(size, left)
-        data = self._file.peek(self._start + self._position, size)
+        data = self.file.peek(self._position, size)
         self._position += len(data)
         return data
 

@@ -60,7 +60,7 @@ class LocalFile(File):
             self._release()
 
     def settle(self) -> None:
-        """A rewrite within the same tick of the clock would leave the file's times as they are."""
+        """Waits until the clock has passed the file's time, so that a rewrite would change it."""
         if not self._is_settled:
             stamp = (
                 self._status.st_ctime_ns if sys.platform != "win32" else self._status.st_mtime_ns
@@ -83,7 +83,7 @@ class LocalFile(File):
             raise self.changed()
 
     def _is_backdated(self) -> bool:
-        """`cp -p` can put the old time back. Is there no other cause for a new ctime?"""
+        """Whether only a rewrite that kept the old mtime, as by `cp -p`, explains a new ctime."""
         try:
             now = os.stat(self._path)
         except OSError:

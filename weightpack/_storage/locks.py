@@ -9,8 +9,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+
+from weightpack._core import forks
 
 _QUIET_SECONDS = 0.5
 _POLL_SECONDS = 0.002
@@ -27,25 +29,19 @@ class _Claim:
 
 
 _claims: set[_Claim] = set()
-_no_fork = threading.RLock()  # holds off forks, so a child inherits only listed descriptors
+_no_fork = forks.delaying_lock()  # so that a child inherits only listed descriptors
 
 
-@contextmanager
-def folder(path: str, where: object) -> Iterator[None]:
-    """Lock the folder itself, as every release does, so that all of them take turns."""
+def folder(path: str, where: object) -> AbstractContextManager[None]:
+    """Lock the folder itself, so that not even a kill leaves a lock file in it."""
     if sys.platform == "win32":  # which can't open a folder
-        lock = file(os.path.join(path, ".lock.partial"), where)
-    else:
-        lock = _held(path, where, is_temporary=False)
-    with lock:
-        yield
+        return file(os.path.join(path, ".lock.partial"), where)
+    return _held(path, where, is_temporary=False)
 
 
-@contextmanager
-def file(path: str, where: object) -> Iterator[None]:
+def file(path: str, where: object) -> AbstractContextManager[None]:
     """Lock by way of a temporary file, which is deleted on release."""
-    with _held(path, where, is_temporary=True):
-        yield
+    return _held(path, where, is_temporary=True)
 
 
 @contextmanager
@@ -162,8 +158,5 @@ else:
     def _forget_in_child() -> None:
         while _claims:
             os.close(_claims.pop().descriptor)
-        _no_fork.release()
 
-    os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_forget_in_child
-    )
+    forks.on_fork(after_in_child=_forget_in_child)

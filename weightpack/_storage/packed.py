@@ -143,9 +143,6 @@ class ReadOnlyLocation(Location):
 
     commit_file = commit_folder = create = sync = duplicate = move = remove = lock = _refuse
 
-    def unfinished(self) -> list[tuple[str, Location]]:
-        return []
-
 
 class PackedLocation(ReadOnlyLocation):
     def __init__(self, tree: Tree, parts: _Parts) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
 
-from weightpack._storage.per_process import PerProcess
+from weightpack._core.forks import PerProcess
 
 Fetch = Callable[[int, int], bytes]
 """Gets the bytes from a start to an end. As a key, it also identifies its file."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import posixpath
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -141,9 +141,6 @@ class RemoteLocation(Location):
         check = self._claim.check if self._claim else lambda: None
         return upload(self._store, self._path, self, size, replace=True, last_check=check)
 
-    def sync(self, names: Iterable[str]) -> None:
-        """Does nothing, since an object is durable once its upload has been acknowledged."""
-
     def duplicate(self, target: Location) -> None:
         assert isinstance(target, RemoteLocation)
         with self._store.explained(target, "write"), self._store.client() as fs:
@@ -183,13 +180,6 @@ class RemoteLocation(Location):
                 with self._store.client() as fs:
                     for folder, _, _ in list(fs.walk(self._path, topdown=False)):
                         fs.rmdir(folder)
-
-    def lock(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def unfinished(self) -> list[tuple[str, Location]]:
-        """Always empty: with no lock, a killed upload can't be told from one that is going on."""
-        return []
 
     def _check_writable(self) -> None:
         if self._is_web:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from weightpack._core.errors import NotFoundError, StorageError, import_extra
+from weightpack._core.forks import PerProcess
 from weightpack._storage.backends import Status, Store
 from weightpack._storage.base import changed
+from weightpack._storage.event_loop import event_loop
 from weightpack._storage.failures import RefusedError, retried
-from weightpack._storage.per_process import PerProcess, event_loop
 
 _LARGEST_WITHOUT_RANGES = 256 << 20
 _PROBE_BYTES = 64

@@ -5,7 +5,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from weightpack import names
-from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import (
@@ -101,9 +100,7 @@ class _Member(Tensor):
 
 def read(folder: Location) -> Contents:
     file = (folder / HEADER).open(hold=False)
-    limits.check(file, "the size in bytes", file.size, limits.HEADER_BYTES)
-    data = bytes(file.read(0, file.size))
-    contents = header.decode(data, folder, "directory", partial(_Member, folder))
+    contents = header.decode(file.read_whole(), folder, "directory", partial(_Member, folder))
     contents.has_file_per_tensor = True
     members = [tensor for tensor in contents.tensors.values() if isinstance(tensor, _Member)]
     for member in sorted(members, key=lambda member: -member.nbytes)[:_MOST_MAPS]:

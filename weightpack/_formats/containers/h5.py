@@ -7,7 +7,6 @@ That is as fast as a copy, needs no seeking, and leaves no disk error for the li
 
 import io
 import math
-import os
 import threading
 from collections.abc import Iterator
 from functools import cache
@@ -16,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from weightpack import names
-from weightpack._core import deflate, limits
+from weightpack._core import deflate, forks, limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import warn
@@ -27,15 +26,14 @@ from weightpack._formats.containers.h5_index import Piece
 from weightpack._formats.containers.h5_streams import GuardedFile, SparseFile
 from weightpack._formats.foreign import plain_hdf5
 from weightpack._formats.payloads import Stored, WriteOptions, payload_size, pour
-from weightpack._storage import Location, Sink
+from weightpack._storage import File, Location, Sink
 
 ATTRIBUTE = "weightpack"
 
 _STRUCTURE_BYTES = 384  # about what HDF5 spends on a dataset
 
 
-def read(root: Any, region: plain_hdf5.Region, datasets: dict[str, Tensor]) -> Contents:
-    file = region.file
+def read(root: Any, file: File, datasets: dict[str, Tensor]) -> Contents:
     holder = datasets.pop(plain_hdf5.text(root.attrs[ATTRIBUTE]), None)
     declared = sum(tensor.nbytes for tensor in datasets.values())
     limits.check(file, "the size of its tensors", declared, 2000 * file.size)
@@ -49,11 +47,11 @@ def read(root: Any, region: plain_hdf5.Region, datasets: dict[str, Tensor]) -> C
         changed = changed or not fits
         if isinstance(found, Stored):
             return Stored(file, found.offset, entry["name"], dtype, shape, size, crc)
-        return plain_hdf5.Dataset(region, entry["place"], dtype, shape, size, crc)
+        return plain_hdf5.Dataset(file, entry["place"], dtype, shape, size, crc)
 
     if holder is not None:
         limits.check(file, "the size of the header", holder.nbytes, limits.HEADER_BYTES)
-        contents = header.decode(b"".join(map(bytes, holder.chunks())), file, "h5", open_tensor)
+        contents = header.decode(holder.payload(), file, "h5", open_tensor)
         if not changed and not unclaimed:
             return contents
     warn(f"{file} was changed by another tool, so it opens as a plain HDF5 file.")
@@ -163,12 +161,7 @@ def fork_guard() -> "threading.RLock":
     """A lock that `fork` waits for. A child that inherits an open HDF5 file crashes as it exits."""
     import h5py  # noqa: F401 (first, so that a fork takes this lock before h5py's own)
 
-    lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
-    return lock
+    return forks.delaying_lock()
 
 
 def _write_contiguous(plan: _Plan, sink: Sink) -> None:
@@ -229,7 +222,7 @@ def _compress(
     """
     dtype = tensor.dtype.on_disk
     if math.prod(shape) <= 1:
-        payload = b"".join(map(bytes, tensor.chunks()))
+        payload = tensor.payload()
         array = np.frombuffer(payload, dtype).reshape(shape)
         return builder.contiguous(path, array), crc32c(payload)
     whole, cursor, crc = np.broadcast_to(0, shape), Cursor(tensor), 0

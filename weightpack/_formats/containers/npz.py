@@ -130,7 +130,7 @@ class _Writer:
         size += len(preamble)
         large = size + (size >> 8 if self._method else 0) >= _MAX32
         if size <= CHUNK_BYTES and not self._method:  # no need to come back to the local header
-            payload = b"".join(map(bytes, tensor.chunks()))
+            payload = tensor.payload()
             crc = crc32c(payload) if tensor.checksum is None else tensor.checksum
             zip_crc, stored = zip_crc32(payload, zip_crc32(preamble)), size
             local = self._local_header(name, start, zip_crc, stored, size, large)

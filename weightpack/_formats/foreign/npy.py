@@ -59,7 +59,7 @@ def tensors(
     stored, shape = preamble.dtype, preamble.shape
 
     def raw() -> bytes:
-        return b"".join(map(bytes, payload(_BYTES, (size,), size).chunks()))
+        return payload(_BYTES, (size,), size).payload()
 
     if stored.hasobject:
         return pickles.read(raw(), name, f"{where}: {name!r}", keep_prefix=not lone)

@@ -5,24 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from weightpack._core.dtypes import DType, Shape
-from weightpack._core.tensor import Bytes, Tensor, bytes_of
+from weightpack._core.tensor import Bytes, Derived, Tensor, bytes_of
 
 
-class Unpacked(Tensor):
+class Unpacked(Derived):
     """Gives each element a byte of its own. In the stored bytes, the lowest bits come first."""
 
-    __slots__ = ("bits", "stored")
+    __slots__ = ("bits",)
 
-    def __init__(self, stored: Tensor, bits: int, dtype: DType, shape: Shape) -> None:
-        super().__init__(dtype, shape)
-        self.stored, self.bits = stored, bits
-
-    def announce(self) -> None:
-        self.stored.announce()
+    def __init__(self, source: Tensor, bits: int, dtype: DType, shape: Shape) -> None:
+        super().__init__(source, dtype, shape)
+        self.bits = bits
 
     def chunks(self) -> Iterator[Bytes]:
         bits, left = self.bits, self.nbytes
-        for packed in self.stored.values():
+        for packed in self.source.values():
             fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
             elements = np.stack(fields, axis=-1).ravel()[:left]
             left -= len(elements)

@@ -5,7 +5,7 @@ The HDF5 library reads the structure. Contiguous data, which is the usual kind, 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,34 +22,27 @@ MAGIC = b"\x89HDF\r\n\x1a\n"
 _LARGEST_SLAB = 32 << 20
 
 
-class Region(NamedTuple):
-    """The bytes that are an HDF5 file: a whole file, or a stored member of a ZIP file."""
+@contextmanager
+def opened(file: File, where: object = None) -> Iterator[Any]:
+    import h5py
 
-    file: File
-    start: int
-    size: int
-
-    @contextmanager
-    def opened(self, where: object = None) -> Iterator[Any]:
-        import h5py
-
-        try:
-            with h5py.File(self.file.stream(self.start, self.size), "r") as root:
-                yield root
-        except WeightpackError:
-            raise
-        except Exception as error:  # h5py maps the library's errors to a dozen builtins
-            raise damaged(where or self.file, f"HDF5 can't read it ({error!s:.200})") from None
+    try:
+        with h5py.File(file.stream(), "r") as root:
+            yield root
+    except WeightpackError:
+        raise
+    except Exception as error:  # h5py maps the library's errors to a dozen builtins
+        raise damaged(where or file, f"HDF5 can't read it ({error!s:.200})") from None
 
 
 class Dataset(Tensor):
     """A dataset that only the HDF5 library can read, such as a chunked or compressed one."""
 
-    __slots__ = ("path", "region")
+    __slots__ = ("file", "path")
 
     def __init__(
         self,
-        region: Region,
+        file: File,
         path: str,
         dtype: DType,
         shape: Shape,
@@ -57,11 +50,11 @@ class Dataset(Tensor):
         checksum: int | None = None,
     ) -> None:
         super().__init__(dtype, shape, nbytes, checksum)
-        self.region = region
+        self.file = file
         self.path = path
 
     def __str__(self) -> str:
-        return f"{self.region.file}: dataset {self.path!r}"
+        return f"{self.file}: dataset {self.path!r}"
 
     def chunks(self) -> Iterator[Bytes]:
         return checked(self._unchecked(), self.checksum, self)
@@ -69,7 +62,7 @@ class Dataset(Tensor):
     def _unchecked(self) -> Iterator[Bytes]:
         if not self.nbytes:
             return
-        with self.region.opened(self) as root:
+        with opened(self.file, self) as root:
             dataset = root[encode(self.path)]
             # Whole rows of chunks, where they fit, so that no chunk is inflated twice.
             row = dataset.nbytes // dataset.shape[0] * dataset.chunks[0] if dataset.chunks else 1
@@ -86,34 +79,34 @@ def follows_user_block(head: bytes) -> bool:
     return head[257:262] != b"ustar" and any(head.startswith(MAGIC, at) for at in (512, 1024, 2048))
 
 
-def scan(root: Any, region: Region) -> dict[str, Tensor]:
+def scan(root: Any, file: File) -> dict[str, Tensor]:
     import h5py
 
     tensors: dict[str, Tensor] = {}
     left_out: list[str] = []
     links: list[tuple[bytes, int]] = []
     root.id.links.visit(lambda path, link: links.append((path, link.type)), info=True)
-    limits.check(region.file, "the number of objects", len(links), 2 * limits.TENSORS)
+    limits.check(file, "the number of objects", len(links), 2 * limits.TENSORS)
     declared = 0
     for raw_path, link_type in links:
         path = raw_path.decode(errors="surrogateescape")
         if link_type == h5py.h5l.TYPE_EXTERNAL:
-            raise _leads_out(region, path)
+            raise _leads_out(file, path)
         if link_type != h5py.h5l.TYPE_HARD:  # a second name, for something met under its first
             left_out.append(path)
             continue
         item = h5py.h5o.open(root.id, raw_path)
         if not isinstance(item, h5py.h5d.DatasetID):
             continue
-        if tensor := _tensor(item, path, region):
+        if tensor := _tensor(item, path, file):
             tensors[path] = tensor
             declared += tensor.nbytes
         else:
             left_out.append(path)
     if "weightpack" not in root.attrs:
-        limits.check_expansion(region.file, declared, region.size)
+        limits.check_expansion(file, declared, file.size)
     if left_out:
-        warn(f"{region.file}: left out {some(left_out)}, which are links or are not tensors.")
+        warn(f"{file}: left out {some(left_out)}, which are links or are not tensors.")
     return tensors
 
 
@@ -126,22 +119,20 @@ def encode(path: str) -> bytes:
     return path.encode(errors="surrogateescape")
 
 
-def _tensor(item: Any, path: str, region: Region) -> Tensor | None:
+def _tensor(item: Any, path: str, file: File) -> Tensor | None:
     import h5py
 
-    file, stored, offset = region.file, item.dtype, item.get_offset()
+    stored, offset = item.dtype, item.get_offset()
     if offset is None:
         creation = item.get_create_plist()
         if creation.get_external_count() or creation.get_layout() == h5py.h5d.VIRTUAL:
-            raise _leads_out(region, path)
+            raise _leads_out(file, path)
     if (sizes := item.shape) is None:
         return None
     stored, inner_sizes = stored.subdtype or (stored, ())  # each element may itself be an array
     shape = limits.checked_shape(file, path, (*sizes, *inner_sizes))
     if stored.kind in "OS":
-        return (
-            _strings(h5py.Dataset(item), path, region) if h5py.check_string_dtype(stored) else None
-        )
+        return _strings(h5py.Dataset(item), path, file) if h5py.check_string_dtype(stored) else None
     dtype = STRING if stored == STRING.on_disk else dtypes.from_numpy(stored)
     if stored.kind == "V" and stored.names is None:  # how Keras 3 stores bfloat16
         dtype = dtypes.BY_NAME.get(text(h5py.Dataset(item).attrs.get("dtype")))
@@ -155,20 +146,20 @@ def _tensor(item: Any, path: str, region: Region) -> Tensor | None:
     if dtype is STRING:  # ours, but only the header knows its shape
         dtype = dtypes.BY_NAME["uint8"]
     if offset is None or item.get_type() != h5py.h5t.py_create(item.dtype, logical=True):
-        return Dataset(region, path, dtype, shape)
-    tensor = Stored(file, region.start + offset, path, dtype, shape)
+        return Dataset(file, path, dtype, shape)
+    tensor = Stored(file, offset, path, dtype, shape)
     file.require(tensor.offset, tensor.nbytes)
     return BigEndian(tensor) if stored.byteorder == ">" else tensor
 
 
-def _strings(dataset: Any, path: str, region: Region) -> Tensor:
+def _strings(dataset: Any, path: str, file: File) -> Tensor:
     # Each string is a Python object, of some fifty bytes at least.
-    limits.check_expansion(region.file, dataset.nbytes + 50 * dataset.size, region.size)
-    return as_tensor(dataset[()], f"{region.file}: dataset {path!r}")
+    limits.check_expansion(file, dataset.nbytes + 50 * dataset.size, file.size)
+    return as_tensor(dataset[()], f"{file}: dataset {path!r}")
 
 
-def _leads_out(region: Region, path: str) -> UnsupportedError:
+def _leads_out(file: File, path: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{region.file}: {path!r} is a link to data in another file, which is never followed. "
+        f"{file}: {path!r} is a link to data in another file, which is never followed. "
         "If you trust it, make one file of the two (h5repack --merge, or h5copy -f ext)."
     )

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from weightpack._core import layouts, plain_json
 from weightpack._core.contents import Contents
-from weightpack._core.errors import NotFoundError, UsageError, WeightpackError, damaged, some
+from weightpack._core.errors import UsageError, WeightpackError, damaged, some
 from weightpack._core.tensor import Tensor
 from weightpack._dialects import tf1
 from weightpack._formats import diagnosis
@@ -21,7 +21,7 @@ def matches(head: bytes) -> bool:
 
 
 def read(index: File) -> Contents:
-    listed = plain_json.parse_object(index.location.read_whole(), index).get("weight_map")
+    listed = plain_json.parse_object(index.read_whole(), index).get("weight_map")
     if not isinstance(listed, dict):
         raise damaged(index, "expected an object as its weight_map")
     files: dict[str, set[str]] = {}
@@ -40,7 +40,7 @@ def read(index: File) -> Contents:
             found = part.tensors
             is_torch |= not _is_safetensors(file)
         else:
-            found, names = weights_h5.scan(plain_hdf5.Region(file, 0, file.size))
+            found, names = weights_h5.scan(file)
             layer_names, is_keras = layer_names | names, True
         if twice := found.keys() & tensors.keys():
             raise damaged(index, f"two of its shards both hold {some(twice)}")
@@ -72,9 +72,9 @@ def rejoined(sources: Sequence[tuple[object, Contents]]) -> list[Contents]:
     parts, others = [], []
     for source, part in sources:
         is_new = part.format == weights_h5.FORMAT and tensors.keys().isdisjoint(part.tensors)
-        if is_new and (region := _hdf5_at(source)):
+        if is_new and (file := _hdf5_at(source)):
             tensors |= part.tensors
-            layer_names |= weights_h5.scan(region)[1]
+            layer_names |= weights_h5.scan(file)[1]
             parts.append(part)
         else:
             others.append(part)
@@ -86,10 +86,9 @@ def rejoined(sources: Sequence[tuple[object, Contents]]) -> list[Contents]:
     return [whole, *others]
 
 
-def _hdf5_at(source: object) -> plain_hdf5.Region | None:
+def _hdf5_at(source: object) -> File | None:
     file = source.open() if isinstance(source, Location) and source.is_file() else None
-    is_hdf5 = file and file.peek(0, len(plain_hdf5.MAGIC)) == plain_hdf5.MAGIC
-    return plain_hdf5.Region(file, 0, file.size) if file and is_hdf5 else None
+    return file if file and file.peek(0, len(plain_hdf5.MAGIC)) == plain_hdf5.MAGIC else None
 
 
 def _flat(file: File) -> Contents | None:
@@ -102,12 +101,7 @@ def _is_safetensors(file: File) -> bool:
 
 
 def _shard(index: File, name: str, expected: set[str]) -> File:
-    location = index.location.parent.member(name)
-    if not location.is_file():
-        raise NotFoundError(
-            f"{location} is missing, and {index} lists it. "
-            "Copy or download all the shards into one folder."
-        )
+    location = diagnosis.listed_shard(index, name)
     try:
         return location.open()
     except UsageError:

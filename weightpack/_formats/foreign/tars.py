@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from weightpack._core import limits
 from weightpack._core.errors import UnsupportedError, WeightpackError, damaged
 from weightpack._core.tensor import CHUNK_BYTES
-from weightpack._storage import File, Location, Part, Scratch, Tree
+from weightpack._storage import File, Location, Part, Scratch, Stream, Tree
 
 if TYPE_CHECKING:
     from tarfile import TarInfo
@@ -102,6 +102,7 @@ def _decompressed(file: File, module: str) -> Iterator[bytes]:
 def _headers(file: File) -> Iterator["TarInfo"]:
     import tarfile
 
+    file.settle()
     try:
         source: Any = _Headers(file)
         archive: Any = tarfile.TarFile(fileobj=source, encoding="utf-8")
@@ -121,29 +122,20 @@ def _headers(file: File) -> Iterator["TarInfo"]:
         raise damaged(file, f"truncated, or its header at byte {archive.offset:,} is invalid")
 
 
-class _Forward(io.RawIOBase):
+class _Forward(Stream):
     """Reads a file once through, past the cache that remote storage keeps for structure."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
     def readinto(self, target: Any) -> int:
-        view = memoryview(target)[: self._file.size - self._position]
-        self._file.read_into(self._position, view)
-        self._position += len(view)
+        view = memoryview(target)[: self.file.size - self.tell()]
+        self.file.read_into(self.tell(), view)
+        self.seek(len(view), io.SEEK_CUR)
         return len(view)
 
 
-class _Headers:
+class _Headers(Stream):
     """The file for tarfile to read, with a limit on the size of extended headers."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._stream = file, file.stream()
-        self.seek, self.tell = self._stream.seek, self._stream.tell
-
-    def read(self, size: int) -> bytes:
-        limits.check(self._file, "the size of a member's header", size, _LARGEST_HEADER)
-        return self._stream.read(max(size, 0))
+    def read(self, size: int | None = -1) -> bytes:
+        size = max(size or 0, 0)
+        limits.check(self.file, "the size of a member's header", size, _LARGEST_HEADER)
+        return super().read(size)

@@ -4,7 +4,6 @@ A group lists its weights and the paths of its shards. The shards, end to end, h
 in that order with no gaps.
 """
 
-import json
 import math
 import re
 from bisect import bisect_right
@@ -15,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from weightpack._core import dtypes, limits
+from weightpack._core import dtypes, limits, plain_json
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, Array, DType, Shape
-from weightpack._core.errors import DamagedError, NotFoundError, UnsupportedError, damaged, some
-from weightpack._core.tensor import Bytes, Computed, Tensor, bytes_of, string_array
+from weightpack._core.errors import DamagedError, UnsupportedError, damaged, some
+from weightpack._core.tensor import Bytes, Computed, Derived, Tensor, bytes_of, string_array
 from weightpack._formats import diagnosis
 from weightpack._formats.foreign.keras import topology
 from weightpack._formats.payloads import Stored
@@ -77,18 +76,15 @@ class _Group(File):
             offset += length
 
 
-class _Dequantized(Tensor):
+class _Dequantized(Derived):
     """Quantized values, restored as JavaScript does: in float64, with halves rounded up."""
 
-    def __init__(self, stored: Stored, dtype: DType, affine: tuple[float, float] | None) -> None:
-        super().__init__(dtype, stored.shape)
-        self.stored, self.affine = stored, affine
-
-    def announce(self) -> None:
-        self.stored.announce()
+    def __init__(self, source: Tensor, dtype: DType, affine: tuple[float, float] | None) -> None:
+        super().__init__(source, dtype)
+        self.affine = affine
 
     def chunks(self) -> Iterator[Bytes]:
-        for values in self.stored.values():
+        for values in self.source.values():
             with np.errstate(all="ignore"):
                 if self.affine:
                     values = values.astype(np.float64) * self.affine[0] + self.affine[1]
@@ -115,7 +111,7 @@ class _Strings(Computed):
         self.stored = Stored(group, offset, name, dtypes.BY_NAME["uint8"], (end - offset,))
 
     def compute(self) -> Array:
-        data, strings, end = self.stored.read().tobytes(), [], 0
+        data, strings, end = self.stored.payload(), [], 0
         for _ in range(math.prod(self.shape)):
             start = end + 4
             end = start + int.from_bytes(data[end:start], "little")
@@ -128,7 +124,8 @@ def matches(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    model = _parse(file)
+    parsed = plain_json.parse(file.read_whole(), file)
+    model = parsed if isinstance(parsed, dict) else {"weightsManifest": parsed}
     groups = _groups(file, model.get("weightsManifest"))
     shards = _shards(file, [path for paths, _ in groups for path in paths])
     tensors: dict[str, Tensor] = {}
@@ -154,15 +151,6 @@ def read(file: File) -> Contents:
     return contents
 
 
-def _parse(file: File) -> dict[str, Any]:
-    limits.check(file, "the size in bytes", file.size, limits.HEADER_BYTES)
-    try:
-        parsed = json.loads(bytes(file.read(0, file.size)))
-    except (ValueError, RecursionError) as error:
-        raise damaged(file, f"expected JSON ({error})") from None
-    return parsed if isinstance(parsed, dict) else {"weightsManifest": parsed}
-
-
 def _groups(file: File, manifest: Any) -> list[tuple[list[str], list[Any]]]:
     if manifest is None:
         raise UnsupportedError(
@@ -185,16 +173,9 @@ def _shards(manifest: File, paths: list[str]) -> dict[str, File]:
     limits.check(manifest, "the number of shards", len(paths), limits.TENSORS)
     shards = {}
     for path in dict.fromkeys(paths):
-        location = manifest.location.parent.member(path)
-        if not location.is_file():
-            location.raise_if_refused()
-            raise NotFoundError(
-                f"{location} is missing, and {manifest} lists it. "
-                "Copy or download all the shards into its folder."
-            )
-        shards[path] = shard = location.open(hold=len(paths) <= _MOST_HELD_OPEN)
-        if 0 < shard.size < diagnosis.LARGEST_PLACEHOLDER:
-            diagnosis.refuse_lfs_pointer(shard)
+        location = diagnosis.listed_shard(manifest, path)
+        shards[path] = location.open(hold=len(paths) <= _MOST_HELD_OPEN)
+        diagnosis.refuse_lfs_pointer(shards[path])
     return shards
 
 

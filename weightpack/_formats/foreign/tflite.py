@@ -17,6 +17,7 @@ from weightpack._core.errors import UnsupportedError, damaged
 from weightpack._core.tensor import (
     Bytes,
     Computed,
+    Derived,
     Tensor,
     allocate,
     bytes_of,
@@ -74,7 +75,7 @@ class _Strings(Computed):
         self.data = data
 
     def compute(self) -> Array:
-        data, count = self.data.read().tobytes(), math.prod(self.shape)
+        data, count = self.data.payload(), math.prod(self.shape)
         numbers = np.frombuffer(data, "<u4", count + 2).astype(np.int64)
         start, lengths = 4 * len(numbers), np.diff(numbers[1:])
         if numbers[0] != count or numbers[1] != start or (lengths < 0).any():
@@ -126,20 +127,17 @@ class _Densified(Computed):
             raise damaged(self.where, f"its sparse indices don't fit its values and {self.shape}")
 
 
-class _Dequantized(Tensor):
-    """`(integer - zero) * scale`. Each channel has `run` elements in a row, and they take turns."""
+class _Dequantized(Derived):
+    """`(integer - zero) * scale`. The channels alternate, with `run` elements each in turn."""
 
     def __init__(self, integers: Tensor, scales: Stored, zeros: Stored, run: int) -> None:
-        super().__init__(_FLOAT32, integers.shape)
-        self.integers, self.scales, self.zeros, self.run = integers, scales, zeros, run
-
-    def announce(self) -> None:
-        self.integers.announce()
+        super().__init__(integers, _FLOAT32)
+        self.scales, self.zeros, self.run = scales, zeros, run
 
     def chunks(self) -> Iterator[Bytes]:
         scales, position = self.scales.read(), 0
         zeros = np.broadcast_to(self.zeros.read() if self.zeros.nbytes else 0, scales.shape)
-        for chunk in self.integers.values():
+        for chunk in self.source.values():
             for start in range(0, len(chunk), _BATCH):
                 batch = chunk[start : start + _BATCH].astype(np.float64)
                 channels = np.arange(position, position + len(batch)) // self.run % len(scales)

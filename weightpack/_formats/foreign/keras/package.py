@@ -1,7 +1,6 @@
 """`.keras`: a ZIP file or a folder of `config.json`, `metadata.json` and `model.weights.h5`."""
 
 import json
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,24 +9,23 @@ from typing import Any
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError, some, warn
+from weightpack._core.forks import PerProcess
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._dialects.keras import config
-from weightpack._formats.foreign import plain_hdf5
 from weightpack._formats.foreign.keras import weights_h5
 from weightpack._formats.payloads import ZipMember
-from weightpack._storage import File, Location, MemoryFile
+from weightpack._storage import File, Location, MemoryFile, Part
 
 WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
 
 _ASSETS = "assets"
 _CHECKED_WHEN_OPENED = 16 << 20
-_checking: dict[int, threading.Lock] = {}
-"""A lock for each process id, since a forked child may inherit a lock that is held."""
+_checking = PerProcess(threading.Lock)
 
 
 def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
     def whole(name: str) -> bytes:
-        return b"".join(map(bytes, members[name].chunks(f"{file}: member {name!r}")))
+        return members[name].read_whole(name)
 
     texts = {}
     for name in members.keys() & {CONFIG, METADATA}:
@@ -41,10 +39,9 @@ def read_zip(file: File, members: dict[str, ZipMember]) -> Contents:
     member = members[WEIGHTS]
     # HDF5 has to seek, and can hang on damage, so where we can afford it, it gets a checked copy.
     if member.deflated or member.size <= _CHECKED_WHEN_OPENED:
-        inflated = MemoryFile(file.location, whole(WEIGHTS))
-        contents = _read(plain_hdf5.Region(inflated, 0, inflated.size), texts, assets)
+        contents = _read(MemoryFile(file.location, whole(WEIGHTS)), texts, assets)
     else:
-        contents = _read(plain_hdf5.Region(file, member.offset, member.size), texts, assets)
+        contents = _read(Part(file, member.offset, member.size, file.location), texts, assets)
         gate = _Gate(member)
         if not contents.tensors:  # damage may have hidden them, and no read would check
             gate.check()
@@ -58,8 +55,7 @@ def read_folder(folder: Location) -> Contents:
     texts = {name: (folder / name).read_whole() for name in names}
     sizes = dict(_asset_sizes(folder))
     assets = _assets(folder, sizes, lambda name: folder.member(name).read_whole(), texts)
-    file = (folder / WEIGHTS).open()
-    return _read(plain_hdf5.Region(file, 0, file.size), texts, assets)
+    return _read((folder / WEIGHTS).open(), texts, assets)
 
 
 def _asset_sizes(folder: Location) -> Iterator[tuple[str, int]]:
@@ -99,9 +95,9 @@ def _assets(
     return assets
 
 
-def _read(region: plain_hdf5.Region, texts: dict[str, bytes], assets: dict[str, str]) -> Contents:
-    parsed: dict[str, Any] = {name: config.parse(text, region.file) for name, text in texts.items()}
-    contents = weights_h5.describe(*weights_h5.scan(region), parsed.get(CONFIG), assets)
+def _read(file: File, texts: dict[str, bytes], assets: dict[str, str]) -> Contents:
+    parsed: dict[str, Any] = {name: config.parse(text, file) for name, text in texts.items()}
+    contents = weights_h5.describe(*weights_h5.scan(file), parsed.get(CONFIG), assets)
     contents.format = "Keras model"
     version = config.dig(parsed.get(METADATA), "keras_version")
     about = contents.metadata.setdefault("keras", {})
@@ -116,7 +112,7 @@ class _Gate:
         self._unchecked: ZipMember | None = member
 
     def check(self) -> None:
-        with _checking.setdefault(os.getpid(), threading.Lock()):
+        with _checking.get():
             if self._unchecked is not None:
                 for _ in self._unchecked.chunks(f"{self._unchecked.file}: member {WEIGHTS!r}"):
                     pass

@@ -14,6 +14,7 @@ from weightpack._core.tensor import Tensor
 from weightpack._dialects.keras import config, counters
 from weightpack._formats.foreign import plain_hdf5
 from weightpack._formats.foreign.keras import weights_h5_optimizers
+from weightpack._storage import File
 
 FORMAT = "Keras weights"
 
@@ -54,10 +55,10 @@ def layer_names(root: Any, tensors: Mapping[str, Tensor]) -> dict[str, str]:
     }
 
 
-def scan(region: plain_hdf5.Region) -> tuple[dict[str, Tensor], dict[str, str]]:
+def scan(file: File) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors of a file that is known to have this layout, and its `layer_names`."""
-    with region.opened() as root:
-        tensors = plain_hdf5.scan(root, region)
+    with plain_hdf5.opened(file) as root:
+        tensors = plain_hdf5.scan(root, file)
         return tensors, layer_names(root, tensors)
 
 

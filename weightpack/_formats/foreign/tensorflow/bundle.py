@@ -22,7 +22,7 @@ from weightpack._core.errors import (
     some,
     warn,
 )
-from weightpack._core.tensor import Computed, Tensor, crc32c, split_strings
+from weightpack._core.tensor import Computed, Derived, Tensor, crc32c, split_strings
 from weightpack._formats import diagnosis
 from weightpack._formats.foreign.tensorflow import messages, record, slices, wire
 from weightpack._formats.foreign.tensorflow.table import Table, mask, unmask
@@ -142,25 +142,20 @@ class _Bundle:
                     f"{location} is missing. A checkpoint is its .index file and every one of its "
                     ".data files: copy or download them all into one folder."
                 ) from None
-            if file.size < diagnosis.LARGEST_PLACEHOLDER:
-                diagnosis.refuse_lfs_pointer(file)
+            diagnosis.refuse_lfs_pointer(file)
             self._shards[number] = file
         return self._shards[number]
 
 
-class _Strings(Computed):
-    __slots__ = ("byte_order", "crc", "stored")
+class _Strings(Derived, Computed):
+    __slots__ = ("byte_order", "crc")
 
     def __init__(self, stored: Stored, crc: int, byte_order: str) -> None:
-        super().__init__(STRING, stored.shape, stored.nbytes - 4 + 7 * math.prod(stored.shape))
-        self.stored, self.crc, self.byte_order = stored, crc, byte_order
-
-    def announce(self) -> None:
-        self.stored.announce()
+        super().__init__(stored, nbytes=stored.nbytes - 4 + 7 * math.prod(stored.shape))
+        self.crc, self.byte_order = crc, byte_order
 
     def compute(self) -> Array:
-        stored = self.stored
-        data = bytes(stored.file.read(stored.offset, stored.nbytes))
+        stored, data = self.source, self.source.payload()
         lengths, size = wire.varints(data, stored, math.prod(self.shape))
         lengths_crc = crc32c(lengths.astype(f"{self.byte_order}u4").tobytes())
         check_crc(stored, self.crc, crc32c(memoryview(data)[size:], lengths_crc))

@@ -17,7 +17,7 @@ from weightpack._formats.foreign import unpickler, zips
 from weightpack._formats.foreign.torch.tensors import Block, Storage, storage_dtype
 from weightpack._formats.foreign.torch.walk import Walk
 from weightpack._formats.payloads import ZipMember
-from weightpack._storage import File
+from weightpack._storage import File, Stream
 
 FORMAT = "PyTorch"
 
@@ -68,7 +68,7 @@ def read_zip(file: File, members: Mapping[str, ZipMember]) -> Contents:
 
     def whole(name: str) -> bytes:
         limits.check(file, f"the size of {name}", member(name).size, limits.HEADER_BYTES)
-        return b"".join(member(name).chunks(f"{file}: member {name!r}"))
+        return member(name).read_whole(name)
 
     byte_order = whole("byteorder") if f"{folder}byteorder" in members else b"little"
     if byte_order not in (b"little", b"big"):
@@ -100,24 +100,13 @@ def read_legacy(file: File) -> Contents:
         return _describe(root, file, pickle_size)
 
 
-class _Start(io.RawIOBase):
-    """The start of a file as a stream, up to the most that its pickles may take."""
+class _Start(Stream):
+    """The start of a file, up to the most that its pickles may take."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._file.size)
-        limits.check(self._file, "the size of its pickle", end, limits.HEADER_BYTES)
-        data = self._file.peek(self._position, end - self._position)
-        buffer[: len(data)], self._position = data, end
-        return len(data)
+    def readinto(self, target: Any) -> int:
+        end = min(self.tell() + len(target), self.file.size)
+        limits.check(self.file, "the size of its pickle", end, limits.HEADER_BYTES)
+        return super().readinto(target)
 
 
 class _Pickles(io.BufferedReader):

@@ -9,7 +9,7 @@ import numpy as np
 from weightpack._core import dtypes, limits
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import damaged
-from weightpack._core.tensor import Bytes, Computed, Tensor, read_bits
+from weightpack._core.tensor import Bytes, Computed, Derived, Tensor, read_bits
 from weightpack._formats.foreign.unpickler import Call
 from weightpack._formats.payloads import BigEndian, Stored, ZipMember
 
@@ -109,40 +109,34 @@ class Run(Tensor):
         A checksum covers the whole block, so the first of its views to be read checks it all.
         """
         member = self.block.member
-        is_vouched_for = self.block.is_checked and self.nbytes < member.size
-        return not member.deflated and (member.crc32 is None or is_vouched_for)
+        is_checked_part = self.block.is_checked and self.nbytes < member.size
+        return not member.deflated and (member.crc32 is None or is_checked_part)
 
     def _stored(self) -> Stored:
         member = self.block.member
         return Stored(member.file, member.offset + self.start, self.name, self.dtype, self.shape)
 
 
-class Strided(Computed):
-    __slots__ = ("span", "strides")
+class Strided(Derived, Computed):
+    __slots__ = ("strides",)
 
     def __init__(self, span: Tensor, shape: Shape, strides: Shape) -> None:
-        super().__init__(span.dtype, shape)
-        self.span, self.strides = span, strides
-
-    def announce(self) -> None:
-        self.span.announce()
+        super().__init__(span, shape=shape)
+        self.strides = strides
 
     def compute(self) -> Array:
         steps = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(read_bits(self.span), self.shape, steps)
+        return np.lib.stride_tricks.as_strided(read_bits(self.source), self.shape, steps)
 
 
-class Signed(Tensor):
+class Signed(Derived):
     """A view that PyTorch has marked as conjugated or negated, and not yet computed."""
 
-    __slots__ = ("conjugates", "negates", "source")
+    __slots__ = ("conjugates", "negates")
 
     def __init__(self, source: Tensor, conjugates: bool, negates: bool) -> None:
-        super().__init__(source.dtype, source.shape)
-        self.source, self.conjugates, self.negates = source, conjugates, negates
-
-    def announce(self) -> None:
-        self.source.announce()
+        super().__init__(source)
+        self.conjugates, self.negates = conjugates, negates
 
     def chunks(self) -> Iterator[Bytes]:
         for values in self.source.values():

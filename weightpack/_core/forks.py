@@ -1,22 +1,30 @@
-"""State that a forked child must make anew: locks, threads, connections and the event loop."""
+"""What a forked child must not inherit: held locks, threads and connections."""
 
-import asyncio
 import os
-import selectors
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+on_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
+
 _process = object()  # not the pid, which a descendant may be given again
 
 
 def _become_child() -> None:
     global _process
-    for loop in event_loop.made():  # the parent's connections are not ours to complain about
-        loop.set_exception_handler(lambda loop, context: None)
     _process = object()
+
+
+on_fork(after_in_child=_become_child)
+
+
+def delaying_lock() -> "threading.RLock":
+    """A new lock that `fork` waits for, so that no child sees the work that it guards half done."""
+    lock = threading.RLock()
+    on_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 class PerProcess(Generic[T]):
@@ -42,21 +50,3 @@ class PerProcess(Generic[T]):
     def forget(self) -> None:
         with self._locks.setdefault(_process, threading.Lock()):
             self._values.pop(_process, None)
-
-    def made(self) -> list[T]:
-        """The values made so far, in this process and in its ancestors."""
-        return list(self._values.values())
-
-
-def _start_loop() -> asyncio.AbstractEventLoop:
-    # Not epoll: a forked child shares that set, so dropping a socket would drop the parent's too.
-    selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-    loop = asyncio.SelectorEventLoop(selector())
-    threading.Thread(target=loop.run_forever, name="weightpack-network", daemon=True).start()
-    return loop
-
-
-event_loop = PerProcess(_start_loop)
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_become_child)
