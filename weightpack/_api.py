@@ -96,7 +96,9 @@ def load(
         else:
             contents.announce()
             arrays = threads.read_all(contents.tensors, contents.is_local)
-    provenance.remember(arrays, contents)
+    facts = provenance.facts_of(contents)
+    for name, array in arrays.items():
+        provenance.remember(name, array, facts)
     return arrays
 
 

@@ -136,7 +136,7 @@ class Archive(_ByName[Array]):
 
     def __init__(self, contents: Contents, locations: Sequence[Location] = ()) -> None:
         super().__init__(contents)
-        self._locations = locations
+        self._locations, self._facts = locations, provenance.facts_of(contents)
 
     @property
     def info(self) -> Mapping[str, TensorInfo]:
@@ -229,7 +229,7 @@ class Archive(_ByName[Array]):
         tensor = look_up(self._contents, name)
         tensor.announce()
         array = tensor.read()
-        provenance.remember({name: array}, self._contents)
+        provenance.remember(name, array, self._facts)
         return array
 
     # Mapping's own would read everything, and then trip over the arrays. See `weightpack.diff`.

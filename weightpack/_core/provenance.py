@@ -5,9 +5,7 @@ facts are kept here, by the identity of each array, for as long as it lives.
 """
 
 import weakref
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents
@@ -19,19 +17,33 @@ class Provenance(NamedTuple):
     source: Contents
 
 
-_by_id: dict[int, tuple[str, Contents, weakref.ref[Array]]] = {}
+class _Entry(weakref.ref[Array]):
+    __slots__ = ("facts", "key", "name")
+    facts: Contents
+    key: int
+    name: str
 
 
-def remember(arrays: Mapping[str, Array], source: Contents) -> None:
-    if source.layout or source.notes:
-        facts = replace(source, tensors={}, audits=[])  # so that no array keeps a file open
-        for name, array in arrays.items():
-            key = id(array)
-            # The callback is `pop(key, dead_reference)`, and runs before the id can be used again.
-            _by_id[key] = name, facts, weakref.ref(array, partial(_by_id.pop, key))
+_by_id: dict[int, _Entry] = {}
+
+
+def facts_of(source: Contents) -> Contents:
+    """The source without its tensors, so that no array keeps a file open."""
+    return replace(source, tensors={}, audits=[])
+
+
+def remember(name: str, array: Array, facts: Contents) -> None:
+    if facts.layout or facts.notes:
+        entry = _by_id[id(array)] = _Entry(array, _forget)
+        entry.key, entry.name, entry.facts = id(array), name, facts
 
 
 def recall(value: Any) -> Provenance | None:
     """None for a copy or a view, which may have been rearranged."""
-    found = _by_id.get(id(value))
-    return found and Provenance(*found[:2])
+    entry = _by_id.get(id(value))
+    return None if entry is None else Provenance(entry.name, entry.facts)
+
+
+def _forget(entry: _Entry, entries: dict[int, _Entry] = _by_id) -> None:
+    """Runs as an array dies, before its id is free, and perhaps after this module is cleared."""
+    entries.pop(entry.key, None)
