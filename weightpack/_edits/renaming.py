@@ -22,13 +22,20 @@ class Prefixes:
         self._mapping = {old.rstrip(ends): new.rstrip(ends) for old, new in mapping.items()}
         self.unused = dict.fromkeys(self._mapping)
 
-    def __call__(self, name: str) -> str:
-        separators = "./" if self._contents.layout_of(name) == "torch" else "/"
+    def head_of(self, name: str) -> str | None:
+        """The key that applies to a name, if any does."""
         head = name if name in self._mapping else name.removesuffix(":0")
         while head and head not in self._mapping:
-            head = head[: max(0, *map(head.rfind, separators))]
-        if head not in self._mapping:
+            head = head[: max(0, *map(head.rfind, self._separators(name)))]
+        return head if head in self._mapping else None
+
+    def _separators(self, name: str) -> str:
+        return "./" if self._contents.layout_of(name) == "torch" else "/"
+
+    def __call__(self, name: str) -> str:
+        if (head := self.head_of(name)) is None:
             return name
+        separators = self._separators(name)
         self.unused.pop(head, None)
         new, rest = self._mapping[head], name[len(head) :]
         if not new:

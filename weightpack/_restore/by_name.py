@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from weightpack._core.errors import UsageError, some
 from weightpack._dialects.keras.slots import unique
-from weightpack._restore.source import Source, endings_of
+from weightpack._dialects.paths import endings_of
+from weightpack._dialects.source import Source
 from weightpack.names import strip_suffix
 
 

@@ -5,6 +5,7 @@ Each object's state is one tensor of packed values, called `extra/<name>`.
 
 import inspect
 from collections.abc import Callable, MutableMapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ import numpy as np
 from weightpack._core import trees
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import Contents, Note
-from weightpack._core.errors import UnsupportedError, UsageError, some
+from weightpack._core.errors import UnsupportedError, UsageError, some, warn
 from weightpack._restore.options import Extra
 from weightpack._restore.plan import Plan
 
 _PREFIX, _QUANTITY = "extra/", "object"
+_WAY_OUT = "Leave it out of extra=."
 _GIVEN_BY_FIT = ("model", "_model", "params", "validation_data")
 
 
@@ -167,8 +169,8 @@ def captured(snapshot: Contents, extra: Extra | None) -> Contents:
     return replace(snapshot, tensors=tensors, notes=notes)
 
 
-def plan_extras(plan: Plan) -> Callable[[], None]:
-    """Check that each object takes its saved state. The result then gives it that state."""
+def plan_extras(plan: Plan) -> dict[str, Any]:
+    """The saved state for each of the caller's objects that has one."""
     source, extra = plan.source.stored, checked(plan.options.extra)
     saved = [n.removeprefix(_PREFIX) for n, note in source.notes.items() if _is_extra(n, note)]
     states = {}
@@ -178,43 +180,60 @@ def plan_extras(plan: Plan) -> Callable[[], None]:
             problem = f"has no extra {name!r}" + (f", only {some(saved)}" if saved else "")
         elif (found := source.note(tensor).kind or kind) != kind:
             problem = f"has the state of a {found} as extra {name!r}, and this is a {kind}"
-        elif error := _trial(item, state := source.tensors[tensor].read(), source.origin):
-            problem = f"has a state as extra {name!r} that this {kind} rejects ({error!s:.200})"
         else:
-            states[name] = state
+            states[name] = trees.unpack(source.tensors[tensor].read(), source.origin)
             plan.record("loaded", tensor, kind)
             continue
         plan.record("mismatched" if name in saved else "missing", tensor, kind)
-        plan.object(f"{source.origin} {problem}", "Leave it out of extra=.", "It stays as it is.")
+        plan.object(f"{source.origin} {problem}", _WAY_OUT, "It stays as it is.")
     is_resume = bool(plan.target.optimizers) and not plan.options.reset_optimizer
     if is_resume and (unasked := [name for name in saved if name not in extra]):
         plan.warnings.append(
             f"{source.origin} also holds the state of {some(unasked)}. "
             "Pass those objects in extra= to go on exactly as before."
         )
+    return states
 
-    def assign() -> None:
+
+def assign(plan: Plan, states: dict[str, Any]) -> None:
+    """Gives each object its state, once all else is known to fit.
+
+    Only an object knows whether a state fits it. If one rejects its own, a strict restore gives
+    them all back what they had.
+    """
+    with ExitStack() as undo_all:
         for name, state in states.items():
-            set_state(extra[name], trees.unpack(state, source.origin))
+            item, undo = checked(plan.options.extra)[name], ExitStack()
+            undo.callback(
+                _put_back,
+                item,
+                trees.unpack(trees.pack(state_of(item), name).read(), name),
+                set(getattr(item, "__dict__", ())),
+            )
+            try:
+                set_state(item, state)
+            except Exception as error:
+                undo.close()
+                _reject(plan, name, error)
+            undo_all.push(undo)
+        undo_all.pop_all()
 
-    return assign
+
+def _put_back(item: Any, state: Any, attributes: set[str]) -> None:
+    set_state(item, state)
+    for added in set(getattr(item, "__dict__", ())) - attributes:
+        del vars(item)[added]
+
+
+def _reject(plan: Plan, name: str, error: Exception) -> None:
+    kind = _kind(checked(plan.options.extra)[name])
+    plan.report.loaded.remove(_PREFIX + name)
+    plan.record("mismatched", _PREFIX + name, kind)
+    cause = f"{plan.source.origin} has a state as extra {name!r} that this {kind} rejects"
+    if plan.strict:
+        raise plan.refusal(f"{cause} ({error!s:.200}). {_WAY_OUT}") from error
+    warn(f"{cause} ({error!s:.200}). It stays as it is.")
 
 
 def _is_extra(name: str, note: Note) -> bool:
     return name.startswith(_PREFIX) and note.quantity == _QUANTITY
-
-
-def _trial(item: Any, packed: Any, origin: str) -> Exception | None:
-    """Only an object knows whether a state fits it. It is given its own back afterwards."""
-    access, state = _access(item), trees.unpack(packed, origin)
-    before = trees.pack(access.get(item), "an extra").read()
-    attributes = set(getattr(item, "__dict__", ()))
-    try:
-        access.set(item, state)
-    except Exception as error:
-        return error
-    finally:
-        access.set(item, trees.unpack(before, origin))
-        for added in set(getattr(item, "__dict__", ())) - attributes:
-            del vars(item)[added]
-    return None

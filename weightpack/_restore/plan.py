@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,16 +12,25 @@ from weightpack._core import threads, trees
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
+from weightpack._dialects.source import Source
 from weightpack._model.values import Value, squeezed
-from weightpack._restore.options import Options, Transform
+from weightpack._restore.options import Options
 from weightpack._restore.report import Report, RestoreError
 from weightpack._restore.resizing import Resized, is_resizing, resizable
-from weightpack._restore.source import Source
 from weightpack._restore.target import Target
+from weightpack._restore.transforms import by_weight
 
 _WIDENINGS = {("float16", "float32"), ("bfloat16", "float32"), ("int32", "int64")}
 _IN_BLOCKS = ("lstm", "gru", "attention")
 _MOST_HINTED, _MOST_CANDIDATES = 100, 200
+
+
+class Objection(NamedTuple):
+    """A problem that a strict restore refuses, and a lenient one warns of."""
+
+    cause: str
+    way_out: str
+    lenient_outcome: str
 
 
 class Planned(Computed):
@@ -56,15 +66,11 @@ class Plan:
         """How each variable that will be loaded is made."""
         self.values: dict[str, Tensor] = {}
         self.used: set[str] = set()
-        self.transforms: dict[str, Transform] = {}
+        self.transforms = by_weight(options.transforms or {}, target)
         """The caller's transforms, by the name of each weight."""
         self.transformed: set[str] = set()
-        self.turned: set[str] = set()
-        """Variables whose matrix the source keeps the other way round."""
         self.implied: set[str] = set()
         """Variables that their layer sets by itself, as it loads the others."""
-        self.changed_settings: dict[str, list[str]] = {}
-        """For each change, such as of an epsilon, the layers that have it."""
         self.hyperparameters: dict[str, dict[str, float]] = {}
         """The values to assign, by the name of an optimizer or of its group."""
         self.warnings: list[str] = []
@@ -72,7 +78,6 @@ class Plan:
         """Causes to name, should it come to a refusal."""
         self._objections: list[str] = []
         self.resizable = resizable(target, options.resize)
-        self._in_layers = {name: layer for layer in target.layers for name in layer.parts.values()}
 
     def load(self, name: str, value: Value, dtype: DType | None = None, remark: str = "") -> bool:
         """Plans to load a variable, or records why it can't be. Returns whether it will load.
@@ -107,7 +112,7 @@ class Plan:
         return source.layout_of(tensor) == "tflite" and long_axes > 1
 
     def _load_resized(self, name: str, value: Value, dtype: DType, weight: str) -> bool:
-        live, layer = self.target.contents, self._in_layers.get(weight)
+        live, layer = self.target.contents, self.target.layer_of.get(weight)
         wanted = live.tensors[name]
         problem = value.problem or self._misfit(name, dtype, wanted.shape)
         if layer is not None and any(word in (layer.kind or "") for word in _IN_BLOCKS):
@@ -156,10 +161,6 @@ class Plan:
         self.report._dropped.add(stored)
         self.report._details["unused", stored] = f"goes nowhere, though {beside} is loaded"
 
-    @property
-    def has_no_faults(self) -> bool:
-        return not (self.report.missing or self.report.mismatched or self._objections)
-
     def settle(self) -> Report:
         """Raise unless the plan holds and all its data is whole."""
         report, live = self.report, self.target.contents
@@ -169,12 +170,12 @@ class Plan:
             if name in weights and (likely := self._likely(name)):
                 report._details["missing", name] += f"; likely match: {some(likely)}"
         if self._objections:
-            raise self._refusal("\n".join(self._objections))
+            raise self.refusal("\n".join(self._objections))
         if not any(name in self.values for name in weights or live.tensors):
             found = "fits" if report.mismatched else "matches"
-            raise self._refusal(f"Nothing in it {found}. Pass rename=, or check the source.")
+            raise self.refusal(f"Nothing in it {found}. Pass rename=, or check the source.")
         if self.strict and (report.missing or report.mismatched):
-            raise self._refusal(self._ways_out())
+            raise self.refusal(self._ways_out())
         tensors = self.source.contents.tensors
         needed = {name: tensors[name] for value in self.recipes.values() for name in value.sources}
         for tensor in needed.values():
@@ -216,7 +217,7 @@ class Plan:
             return None
         if math.prod(shape) != math.prod(wanted.shape):
             return problem
-        layer = self._in_layers.get(self.target.contents.note(name).variable or name)
+        layer = self.target.layer_of.get(self.target.contents.note(name).variable or name)
         has_layout = layer is not None and layer.kind is not None
         found, expected = squeezed(shape), squeezed(wanted.shape)
         is_permuted = found != expected and sorted(found) == sorted(expected)
@@ -249,7 +250,7 @@ class Plan:
             ways.append("reset_optimizer=True to start the optimizer afresh")
         return f"Pass {', or '.join([*ways, 'strict=False to load what fits'])}."
 
-    def _refusal(self, way_out: str) -> RestoreError:
+    def refusal(self, way_out: str) -> RestoreError:
         table = replace(self.report, loaded=[], reset=[])
         heading = f"{self.source.origin} does not fit the target, so nothing was assigned: {table}"
         error = RestoreError("\n".join([heading, *dict.fromkeys(self.hints), way_out]))

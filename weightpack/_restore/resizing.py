@@ -1,13 +1,13 @@
 """Loads a tensor into a larger or smaller variable, such as a vocabulary that has grown."""
 
 import fnmatch
-import re
 
 import numpy as np
 
 from weightpack._core.dtypes import Array, Shape
 from weightpack._core.errors import UsageError, some
 from weightpack._core.tensor import Computed, Tensor
+from weightpack._dialects.paths import without_last
 from weightpack._restore.options import Globs
 from weightpack._restore.target import Target
 
@@ -27,7 +27,7 @@ def resizable(target: Target, globs: Globs) -> set[str]:
 
 
 def _is_named(name: str, glob: str) -> bool:
-    return any(fnmatch.fnmatchcase(each, glob) for each in (name, re.sub(r"[./][^./]*$", "", name)))
+    return any(fnmatch.fnmatchcase(each, glob) for each in (name, without_last(name)))
 
 
 def is_resizing(found: Shape, wanted: Shape) -> bool:

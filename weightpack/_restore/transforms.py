@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from weightpack._core import dtypes
-from weightpack._core.dtypes import Array
+from weightpack._core.dtypes import Array, DType
 from weightpack._core.errors import UsageError, some
+from weightpack._dialects.paths import without_last
+from weightpack._dialects.source import Source
 from weightpack._model.values import Value
 from weightpack._restore.options import Transform, Transforms
-from weightpack._restore.plan import Plan
-from weightpack._restore.source import Source
 from weightpack._restore.target import Target
 from weightpack.names import strip_suffix
 
@@ -46,34 +47,40 @@ def by_weight(transforms: Transforms, target: Target) -> dict[str, Transform]:
     return {name: transforms[key] for name, key in keys.items()}
 
 
-class Transformer:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+class Transformed(NamedTuple):
+    value: Value
+    dtype: DType | None
+    others: list[str]
+    """The source's further tensors that the transform read."""
 
-    def load(self, name: str, usual: Value) -> None:
-        plan, transform, own = self._plan, self._plan.transforms[name], usual.sources[0]
-        tensor, make = plan.source.contents.tensors[own], transform
+
+class Transformer:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def apply(self, transform: Transform, own: str) -> Transformed:
+        """Runs the transform now, so that it can't fail once other weights have been assigned."""
+        tensor, make, stored = (
+            self._source.contents.tensors[own],
+            transform,
+            self._source.value(own),
+        )
         were_read: dict[str, None] = {}
         if _takes_source(transform):
-            others = SourceTensors(plan.source, self._names, own, were_read)
+            others = SourceTensors(self._source, self._names, own, were_read)
             make = lambda array: transform(array, others)  # noqa: E731
-        try:  # now, so that it can't fail once others have been assigned
+        try:
             trial = np.asarray(make(tensor.read()))
         except (ValueError, _NoSuchTensorError) as error:
-            plan.mismatch(name, [own], f"its transform failed on {tensor.describe()}: {error}")
-            return
-        plan.transformed.add(name)
-        plan.used.update(were_read)  # the trial has checked their data
-        recipe = _OfSeveral if were_read else Value
-        value = recipe(trial.shape, make=make, inputs=(plan.source.value(own),))
-        stored = [plan.source.stored_name(other) for other in were_read]
-        remark = f"transformed with {some(stored)}" if stored else "transformed"
-        plan.load(name, value, dtypes.from_numpy(trial.dtype), remark)
+            problem = f"its transform failed on {tensor.describe()}: {error}"
+            return Transformed(stored.refused(problem), None, [])
+        value = (_OfSeveral if were_read else Value)(trial.shape, make=make, inputs=(stored,))
+        return Transformed(value, dtypes.from_numpy(trial.dtype), list(were_read))
 
     @cached_property
     def _names(self) -> dict[str, list[str]]:
         """The source's tensors by their stored names, and by what their model called them."""
-        source, names = self._plan.source, defaultdict(list)
+        source, names = self._source, defaultdict(list)
         stored = {source.stored_name(name): name for name in source.contents.tensors}
         for old, name in stored.items():
             for spelling in {strip_suffix(old), source.stored.note(old).label or old}:
@@ -108,7 +115,7 @@ class SourceTensors(Mapping[str, Array]):
         stored = source.stored_name(own)
         self.name = source.stored.note(stored).label or strip_suffix(stored)
         """What the source's model called the tensor that is being transformed."""
-        self.layer = self.name[: max(0, *map(self.name.rfind, "./"))]
+        self.layer = without_last(self.name)
         """`name` without its last component."""
 
     def __getitem__(self, key: str) -> Array:

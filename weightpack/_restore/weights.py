@@ -1,48 +1,50 @@
 """Plans each weight: which tensors it is made from, and laid out how."""
 
+from dataclasses import replace
+
 from weightpack._compare.difference import same_bits
-from weightpack._core import trees
+from weightpack._core.contents import LAYOUTS
 from weightpack._core.errors import some
-from weightpack._model.kinds.attention import PROJECTIONS, Third
+from weightpack._dialects.keras.layers import joined_own_state
+from weightpack._model.converting import converted
+from weightpack._model.layers import PROJECTIONS, Pair
 from weightpack._model.values import ABSENT, Value, joined
-from weightpack._restore.layer_values import LayerMatch, LayerPair
-from weightpack._restore.pairing import Pairing
+from weightpack._restore.axes import Filling
+from weightpack._restore.matching import Matching
 from weightpack._restore.plan import Plan, Planned
 from weightpack._restore.resizing import Resized
-from weightpack._restore.source import OWN_STATE
-from weightpack._restore.transforms import Transformer
+from weightpack._restore.transforms import Transformed, Transformer
 
 
-def plan_weights(plan: Plan, pairing: Pairing, matches: list[LayerMatch]) -> None:
-    target, source = plan.target, plan.source
+def plan_weights(plan: Plan, matching: Matching, fillings: list[Filling]) -> None:
+    target, source, places = plan.target, plan.source, matching.places
     weights = target.contents.named("weight")
-    transformer = Transformer(plan)
-    for doubt in pairing.doubts:
-        plan.object(doubt, "Pair the layers yourself with rename=.", "Check that they did not.")
-    values = {name: source.value(found) for name, found in pairing.pairs.items()}
-    values |= _by_layers(plan, pairing, matches)
-    for change, layers in plan.changed_settings.items():
-        plan.warnings.append(
-            f"{source.origin}: {change}, in {some(layers)}. Set it as it was for the same outputs."
-        )
+    transformer = Transformer(source)
+    values = {name: source.value(found) for name, found in matching.tensors.items()}
+    values |= _by_layers(plan, matching, fillings)
+    turned = {each.pair.ours.parts[word] for each in fillings for word in each.turned}
+    plan.report._turned = sorted(turned - plan.transforms.keys())
+    _warn_of_changes(plan, fillings)
     rivals: dict[str, list[Value]] = {}
-    for name, found in pairing.places.pairs:
-        if found != pairing.pairs[name]:
+    for name, found in places.pairs:
+        if found != matching.tensors.get(name, found):
             rivals.setdefault(name, []).append(source.value(found))
     firsts = {target.tied.get(name, name): name for name in reversed(weights) if values.get(name)}
     for name in weights:
         value, first = values.get(name, ABSENT), firsts.get(target.tied.get(name, name))
-        if name in pairing.places.own_states:
-            _load_own_state(plan, name, pairing.places.own_states[name])
-        elif name in pairing.places.implied and not value:
+        if name in places.own_states:
+            _load_own_state(plan, name, places.own_states[name])
+        elif name in places.implied and not value:
             plan.implied.add(name)
             plan.reset(name, "by its layer, since the source has it merged into the others")
         elif not value and first is None:
             _lack(plan, name)
         elif value and name in plan.transforms:
-            transformer.load(name, value)
+            _load_transformed(
+                plan, name, transformer.apply(plan.transforms[name], value.sources[0])
+            )
         elif value:
-            plan.load(name, value, remark="turned" * (name in plan.turned))
+            plan.load(name, value, remark="turned" * (name in turned))
         for rival in rivals.get(name, ()):
             _check_tie(plan, name, rival)
         if first not in (None, name) and name in plan.recipes:
@@ -53,25 +55,53 @@ def plan_weights(plan: Plan, pairing: Pairing, matches: list[LayerMatch]) -> Non
             plan.recipes.setdefault(first, plan.recipes[name])
 
 
-def _by_layers(plan: Plan, pairing: Pairing, matches: list[LayerMatch]) -> dict[str, Value]:
+def _by_layers(plan: Plan, matching: Matching, fillings: list[Filling]) -> dict[str, Value]:
     values: dict[str, Value] = {}
     thirds: dict[str, list[Value]] = {}
-    for layer, tensors, _ in matches:
-        pair = LayerPair(plan, layer, tensors)
-        made = pair.values(plan.transforms)
-        plan.turned |= pair.turned
-        for name, value in made.items():
-            if isinstance(name, Third):
-                thirds.setdefault(str(name), [ABSENT] * len(PROJECTIONS))[name.number] = value
+    for filling in fillings:
+        ours = filling.pair.ours
+        for word, name in ours.parts.items():
+            is_transformed = name in plan.transforms
+            value = _in_any_layout(filling.pair, word) if is_transformed else filling.values[word]
+            if word in ours.thirds:
+                thirds.setdefault(name, [ABSENT] * len(PROJECTIONS))[ours.thirds[word]] = value
             else:
                 values[name] = value
     for name, pieces in thirds.items():
-        found = pairing.pairs.get(name)
-        if found is None or plan.source.contents.layout_of(found) in ("tf", "flax"):
-            values[name] = joined(pieces, axis=0)
-        else:  # fused in the same way, so it need not be taken apart
-            values[name] = plan.source.value(found)
+        found = matching.tensors.get(name)
+        is_fused_alike = found and plan.source.contents.layout_of(found) not in ("tf", "flax")
+        is_sound = not any(piece.problem for piece in pieces)
+        as_stored = found and is_fused_alike and is_sound and plan.source.value(found)
+        values[name] = as_stored or joined(pieces, axis=0)
     return values
+
+
+def _in_any_layout(pair: Pair, word: str) -> Value:
+    """A transform takes the stored array, so any conversion that finds its tensor will do."""
+    found = (
+        converted(replace(pair.theirs, layout=each), pair.ours)
+        for each in (pair.theirs.layout, *LAYOUTS)
+    )
+    return next(filter(None, (each.values[word] for each in found)), ABSENT)
+
+
+def _load_transformed(plan: Plan, name: str, made: Transformed) -> None:
+    plan.transformed.add(name)
+    plan.used.update(made.others)  # reading them has checked their data
+    stored = [plan.source.stored_name(other) for other in made.others]
+    remark = f"transformed with {some(stored)}" if stored else "transformed"
+    plan.load(name, made.value, made.dtype, remark)
+
+
+def _warn_of_changes(plan: Plan, fillings: list[Filling]) -> None:
+    layers: dict[str, list[str]] = {}
+    for filling in fillings:
+        for change in filling.changes:
+            layers.setdefault(change, []).append(filling.pair.ours.path)
+    plan.warnings += [
+        f"{plan.source.origin}: {change}, in {some(paths)}. Set it as it was for the same outputs."
+        for change, paths in layers.items()
+    ]
 
 
 def _lack(plan: Plan, name: str) -> None:
@@ -98,9 +128,8 @@ def _check_tie(plan: Plan, name: str, rival: Value) -> None:
 
 
 def _load_own_state(plan: Plan, name: str, parts: dict[str, str]) -> None:
-    tensors, where = plan.source.contents.tensors, plan.source.origin
-    state = trees.unpack(tensors[parts[OWN_STATE]].read(), where) if OWN_STATE in parts else {}
-    if not state and trees.unpack(plan.target.contents.tensors[name].read(), name).get("assets"):
-        _lack(plan, name)  # a .weights.h5 file has none
-    state["variables"] = {key: tensors[n].read() for key, n in parts.items() if key != OWN_STATE}
-    plan.put(name, trees.pack(state, where), list(parts.values()))
+    live = plan.target.contents.tensors[name]
+    state, is_whole = joined_own_state(plan.source.contents, parts, live)
+    if not is_whole:
+        _lack(plan, name)
+    plan.put(name, state, list(parts.values()))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from weightpack._core.contents import Contents
-from weightpack._model.layers import split_path
+from weightpack._dialects.paths import split_path
 from weightpack._traces import trace
 from weightpack._traces.trace import LayerCall
 from weightpack._traces.values import Recorded, Ruler
@@ -51,7 +51,7 @@ class Side:
             spelling.replace(".", "/"): step.path
             for step in self.steps
             for weight in step.weights
-            for spelling in (split_path(weight)[0], weight, step.path)
+            for spelling in (split_path(weight, is_cell=True)[0], weight, step.path)
         }
 
         def owner(name: str) -> str | None:

@@ -7,11 +7,10 @@ from weightpack._core.contents import Note
 from weightpack._core.errors import UsageError, some
 from weightpack._dialects import tf1
 from weightpack._dialects.objects import Graph, Node
+from weightpack._dialects.paths import endings_of
 from weightpack._dialects.structure import Structure
-from weightpack._model.layers import group
 from weightpack._model.optimizers.families import ADAM
 from weightpack._model.optimizers.state import word_of
-from weightpack._restore.source import endings_of
 from weightpack._restore.target import named_optimizers
 from weightpack._tracked import layers, naming, optimizers, running
 from weightpack._tracked.hooks import Hooks
@@ -203,10 +202,10 @@ class _Description:
         return list(dict.fromkeys(filter(None, map(self._name_of, variables))))
 
     def _add_layers(self, graph: Graph, models: list[Any], is_structured: bool) -> None:
-        live, walk = self.live, self._walk
+        live, walk, described = self.live, self._walk, []
         for layer in filter(is_layer, walk.objects.values()):
             hooks = walk.hooks(layer)
-            live.layers += layers.described(layer, hooks.variables, self._name_of)
+            described += layers.described(layer, hooks.variables, self._name_of)
             stored = {key: name for key, v in hooks.stored.items() if (name := self._name_of(v))}
             live.hooked.append((hooks, stored, self._names(hooks.variables)))
             live.unbuilt_layers += [layer.name] * (not layer.built and not layer.weights)
@@ -215,10 +214,7 @@ class _Description:
                 live.optional[name] = saved.owner.lack
             else:
                 live.optional[name] = f"has nothing for {name!r}, which stays as it is."
-        layers.place(live.layers)
-        in_layers = {name for layer in live.layers for name in layer.parts.values()}
-        rest = (name for name in live.contents.named("weight") if name not in in_layers)
-        live.layers += group((name, name) for name in rest).values()
+        live.layers = layers.placed(described, live.contents)
         if is_structured:
             holders = layers.Holders(walk, self._name_of)
             keras_models = list(filter(is_layer, models))

@@ -12,7 +12,7 @@ from weightpack._core import trees
 from weightpack._core.arrays import as_tensor
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import damaged
-from weightpack._restore.source import OWN_STATE
+from weightpack._dialects.keras.layers import OWN_STATE
 from weightpack._tracked.saveables import Saved
 from weightpack._tracked.variables import inherits, is_eager, is_variable
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from weightpack._dialects.keras import counters
 from weightpack._dialects.objects import Graph, Node
-from weightpack._restore.source import UNNAMED, endings_of
+from weightpack._dialects.paths import UNNAMED, endings_of, names_a_layer
 from weightpack._tracked.walk import is_layer
 
 
@@ -31,7 +31,7 @@ def along_path(graph: Graph, objects: Mapping[Node, Any], node: Node, own_name: 
     cells = {layer.name for layer in layers[1:] if hasattr(layer, "state_size")}
     for parts in (scope, [part for part in scope if part not in cells]):
         for full in ("/".join([*parts, ending]) for ending in (leaf, attribute)):
-            others += [full, *endings_of(full)]
+            others += [full, *filter(names_a_layer, endings_of(full))]
     owner = layers[-2] if layers[-1].name in cells else layers[-1]
     by_hand = counters.stem(owner.name) != counters.snake_case(type(owner).__name__)
     return Called("/".join([*(scope or [owner.name]), leaf]), list(dict.fromkeys(others)), by_hand)

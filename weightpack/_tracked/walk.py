@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from weightpack._dialects.keras.layers import OWN_STATE
 from weightpack._dialects.objects import Node
-from weightpack._restore.source import OWN_STATE
+from weightpack._dialects.paths import UNNAMED
 from weightpack._tracked import optimizers
 from weightpack._tracked.hooks import Hooks, has_vocabulary
 from weightpack._tracked.saveables import Saved, saved_by
@@ -121,6 +122,12 @@ class Walk:
             children = self._tracked(value)
         if is_layer(value):
             children.pop("optimizer", None)  # a model's optimizer is included only if it is passed
+            # Keras 2 tracks a weight that has no name under the key None.
+            children = {name: child for name, child in children.items() if name}
+            held = set(map(_identity, children.values()))
+            for index, variable in enumerate(self.hooks(value).variables):
+                if _identity(variable) not in held and UNNAMED.search(own_name(variable)):
+                    children[f"weight_{index}"] = variable
             children[OWN_STATE] = self.hooks(value).own_state
         return {name: child for name, child in children.items() if _may_hold(child)}
 

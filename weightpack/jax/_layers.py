@@ -2,28 +2,20 @@
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from weightpack._core.dtypes import Shape
 from weightpack._core.tensor import Tensor
-from weightpack._model.kinds import attention
-from weightpack._model.layers import Layer, group
-from weightpack._restore.open_kinds import convolution_settings
+from weightpack._dialects import classes
+from weightpack._dialects.paths import group, last
+from weightpack._model.kinds.resolving import convolution_sizes, head_settings
+from weightpack._model.layers import PROJECTIONS, Layer, Settings
 
+_GATE_WORD = re.compile(r"([ih][ifgorzn]?|dense_[ih])_(kernel|bias)")
 _GATE = re.compile(r"(?P<cell>.*/|)(?P<gate>[ih][ifgorzn]?|dense_[ih])_?/(?P<word>kernel|bias)")
 _CELLS = ("ii hi ig hg", "ir hr in hn", "dense_i dense_h", "i h")
 _BY_GATE_COUNT = {4: "lstm", 3: "gru", 1: "rnn"}
-_PROJECTIONS = (*attention.PROJECTIONS, attention.OUTPUT)
-_NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm")
 _MATRICES = ("kernel", "w", "W", "weights")
-
-# Flax's classes whose kernels look alike.
-_CLASSES = {
-    "Conv": "convolution",
-    "ConvTranspose": "transposed_convolution",
-    "DenseGeneral": "dense",
-    "LinearGeneral": "dense",
-}
 
 
 def respelled(path: str, paths: Collection[str]) -> str:
@@ -43,69 +35,47 @@ def layers_of(
 
     `paths` has each weight's respelled path, and `modules` its nnx module, if it has one.
     """
-    layers = group(paths.items())
-    for layer in layers.values():
-        shapes = {word: tensors[name].shape for word, name in layer.parts.items()}
-        _describe(layer, shapes, modules.get(next(iter(layer.parts.values()))))
-    for path, query in layers.items():
-        if path.rpartition("/")[2] == "query" and query.kind in (None, "dense"):
-            scope = path.removesuffix("query")
-            _describe_attention([layers.get(scope + each) for each in _PROJECTIONS], tensors)
-    return list(layers.values())
+    cells = {name for name, path in paths.items() if _GATE_WORD.fullmatch(last(path))}
+    layers = group(paths.items(), tensors, cells.__contains__, "flax")
+    described = {path: _described(each, modules.get(each.first)) for path, each in layers.items()}
+    for scope in (path.removesuffix("query") for path in layers if last(path) == "query"):
+        pieces = [layers.get(scope + each) for each in (*PROJECTIONS, "output")]
+        kernels = {each.path: each.shapes.get("kernel", ()) for each in pieces if each}
+        is_attention = [len(kernel) for kernel in kernels.values()] == [3] * len(pieces)
+        if is_attention and described[f"{scope}query"][0] in (None, "dense"):
+            described |= {path: ("dense", head_settings(path, k)) for path, k in kernels.items()}
+    return [replace(layers[p], kind=kind, settings=own) for p, (kind, own) in described.items()]
 
 
-def _describe_attention(layers: list[Layer | None], tensors: Mapping[str, Tensor]) -> None:
-    found = [layer for layer in layers if layer and "kernel" in layer.parts]
-    if [len(tensors[layer.parts["kernel"]].shape) for layer in found] == [3] * len(_PROJECTIONS):
-        for layer in found:
-            kernel = tensors[layer.parts["kernel"]].shape
-            layer.kind, layer.settings = "dense", attention.settings_of(layer.path, kernel)
-
-
-def _describe(layer: Layer, shapes: Mapping[str, Shape], module: Any) -> None:
-    if len(shapes.get("kernel", ())) > 2:
-        layer.kind, layer.settings = _with_many_axes(layer, shapes, module)
+def _described(layer: Layer, module: Any) -> tuple[str | None, Settings]:
+    """By the layer's words and shapes, and by its class where those leave it open."""
+    shapes = layer.shapes
+    kind, settings = classes.described(_classes(layer, module), lambda k: getattr(module, k, None))
+    if len(kernel := shapes.get("kernel", ())) > 2:
+        if kind in ("convolution", "transposed_convolution"):
+            return kind, {
+                **settings,
+                **convolution_sizes(kernel, getattr(module, "feature_group_count", 1)),
+            }
+        if kind == "dense" and hasattr(module, "in_features"):
+            return kind, {"input_axes": len(module.in_features)}
+        if kind == "dense" and shapes.get("bias"):
+            return kind, {"input_axes": len(kernel) - len(shapes["bias"])}
     elif any(len(shapes.get(word, ())) == 2 for word in _MATRICES):
-        layer.kind = "dense"
-    elif "embedding" in shapes:
-        layer.kind = "embedding"
-    elif "negative_slope" in shapes:
-        layer.kind = "prelu"
+        return "dense", {}
+    elif "embedding" in shapes or "negative_slope" in shapes:
+        return "embedding" if "embedding" in shapes else "prelu", {}
     elif "scale" in shapes or {"mean", "var"} <= shapes.keys():
-        layer.kind = "norm"
-        layer.settings = _norm_settings(layer, module)
-    elif state := next(filter(None, (shapes.get(f"{g}_kernel") for g in ("hi", "hr"))), None):
-        layer.kind = "lstm" if "hi_kernel" in shapes else "gru"
-        layer.settings = {"units": state[0]}
+        return "norm", settings if kind == "norm" else {}
+    elif state := shapes.get("hi_kernel") or shapes.get("hr_kernel"):
+        return "lstm" if "hi_kernel" in shapes else "gru", {"units": state[0]}
     elif state := shapes.get("dense_h_kernel") or shapes.get("h_kernel"):
-        layer.kind = _BY_GATE_COUNT.get(state[-1] // max(state[0], 1))
-        layer.settings = {"units": state[0]}
-
-
-def _norm_settings(layer: Layer, module: Any) -> dict[str, float]:
-    attributes = {"epsilon": "epsilon", "norm_groups": "num_groups"}
-    settings = {
-        key: found for key, name in attributes.items() if (found := getattr(module, name, 0))
-    }
-    stock = [name for name in _classes(layer, module) if name in _NORMS]
-    return settings | ({"rms": int("RMSNorm" in stock)} if stock else {})
+        return _BY_GATE_COUNT.get(state[-1] // max(state[0], 1)), {"units": state[0]}
+    return None, {}
 
 
 def _classes(layer: Layer, module: Any) -> list[str]:
     """The layer's class names: from its nnx module, or from a linen name such as `Conv_0`."""
     if module is not None:
-        return [base.__name__ for base in type(module).__mro__]
-    return re.findall(r"(?:^|/)(\w+)_\d+$", layer.path)
-
-
-def _with_many_axes(
-    layer: Layer, shapes: Mapping[str, Shape], module: Any
-) -> tuple[str | None, dict[str, float]]:
-    """The kind and settings of a layer whose kernel has over two axes, if its class is known."""
-    kernel, bias = shapes["kernel"], shapes.get("bias")
-    kind = next((_CLASSES[name] for name in _classes(layer, module) if name in _CLASSES), None)
-    if kind == "dense" and hasattr(module, "in_features"):
-        return kind, {"input_axes": len(module.in_features)}
-    if kind == "dense":
-        return (kind, {"input_axes": len(kernel) - len(bias)}) if bias else (None, {})
-    return (kind, convolution_settings(kernel, module)) if kind else (None, {})
+        return [base.__name__ for base in type(module).__mro__ if "flax" in base.__module__]
+    return re.findall(r"(?:^|/)([A-Z]\w+)_\d+$", layer.path)

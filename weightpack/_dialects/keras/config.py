@@ -52,15 +52,16 @@ def described(layer: Any, path: str, version: Any) -> tuple[str | None, dict[str
     while dig(layer, "class_name") in _WRAPPERS:
         keys = ["backward_layer"] * is_backward + ["layer", "cell"]
         layer = next(filter(None, (dig(layer, "config", key) for key in keys)), None)
-    from weightpack._dialects.keras import (
-        classes as keras_classes,  # slow to import, and `ls` has no use for it
-    )
+    # These are slow to import, and `ls` has no use for them.
+    from weightpack._dialects.classes import described_in_keras
+    from weightpack._model.kinds.settings import as_numbers
 
-    return keras_classes.described(
+    kind, settings = described_in_keras(
         [str(dig(layer, "class_name"))],
         lambda key: dig(layer, "config", key),
-        str(version).startswith("3"),
+        is_keras3=str(version).startswith("3"),
     )
+    return kind, as_numbers(settings)
 
 
 def adapted_attributes(

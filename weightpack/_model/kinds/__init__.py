@@ -21,7 +21,7 @@ PART_WORDS = {
 
 
 def conversion_of(
-    kind: str | None, layout: Layout, by_word: Mapping[str, Value]
+    kind: str | None, layout: Layout | None, by_word: Mapping[str, Value]
 ) -> Conversion | None:
     """The conversion for a layer of this kind and layout that fits these tensors, if any."""
     candidates = (each for each in CONVERSIONS if each.kind == kind and layout in each.layouts)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from weightpack._core.contents import Layout
+from weightpack._model.layers import Settings
 from weightpack._model.values import ABSENT, Value
-
-Settings = Mapping[str, float]
 
 KERNEL = "kernel weight weights w W"
 BIAS = "bias biases b"

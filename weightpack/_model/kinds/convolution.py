@@ -2,15 +2,31 @@
 
 import numpy as np
 
-from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts
+from weightpack._model.layers import Settings
 from weightpack._model.values import Value
 
 _HALVES = "depthwise_kernel depthwise_weights pointwise_kernel pointwise_weights"
 _WORDS = {"kernel": f"{KERNEL} {_HALVES}", "bias": BIAS}
+_MAY_BE_MIRRORED = (
+    "it has Theano's order of axes, and nothing says whether Theano trained it, which mirrors "
+    "its kernels: give a transform"
+)
 
 
 def _kernel(parts: Parts, settings: Settings) -> Value:
-    return parts["kernel"].with_rank(int(settings["rank"]) + 2)
+    kernel, rank = parts["kernel"], int(settings["rank"]) + 2
+    if settings.get("unknown_order"):
+        return kernel.refused(_MAY_BE_MIRRORED)
+    if rank == 3 and len(kernel.shape) == 4 and kernel.shape[1] == 1:  # an image one pixel wide
+        return kernel.moved(lambda array: array[:, 0])
+    return kernel.with_rank(rank)
+
+
+def _from_tf_transposed(parts: Parts, settings: Settings) -> dict[str, Value]:
+    kernel = _kernel(parts, settings)
+    is_swapped = settings.get("inputs_first")
+    return {"kernel": kernel.moved(lambda a: a.swapaxes(-1, -2)) if is_swapped else kernel}
 
 
 def _from_tf(parts: Parts, settings: Settings) -> dict[str, Value]:
@@ -45,6 +61,6 @@ def _to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
 CONVERSIONS = (
     Conversion("convolution", ("tf", "flax"), _WORDS, _from_tf, _to_tf),
     Conversion("convolution", ("torch",), _WORDS, _from_torch, _to_torch),
-    Conversion("transposed_convolution", ("tf",), _WORDS),
+    Conversion("transposed_convolution", ("tf",), _WORDS, _from_tf_transposed),
     Conversion("transposed_convolution", ("torch",), _WORDS, _from_torch, _to_torch),
 )

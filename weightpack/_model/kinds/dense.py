@@ -6,7 +6,8 @@ inputs, or the last if `outputs_first` is set. Zero says that the layer is no ma
 
 import math
 
-from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts
+from weightpack._model.layers import Settings
 from weightpack._model.values import Value, squeezed
 
 # The empty word is for a layer's only variable, which TF1 may name for the layer itself.

@@ -9,8 +9,9 @@ import numpy as np
 
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, warn
-from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts, Settings
+from weightpack._model.kinds.conversion import BIAS, KERNEL, Conversion, Parts
 from weightpack._model.kinds.recurrent import one_bias
+from weightpack._model.layers import Settings
 from weightpack._model.values import Value, derived, joined
 
 _GRU_IN_NNX = (1, 0, 2)
@@ -30,23 +31,21 @@ def _turned(kernel: Value) -> Value:
 
 def _from_transposed(parts: Parts, settings: Settings) -> dict[str, Value]:
     kernel, bias = parts["kernel"], parts["bias"]
-    if len(kernel.shape) < 3:
-        return {}
-    if "transpose_kernel" in settings:
-        is_neutral = bool(settings["transpose_kernel"])
-    elif kernel.shape[-1] == kernel.shape[-2]:
-        is_neutral = False
-        warn(
-            f"Nothing says whether {kernel.sources[0]!r} is of a Flax ConvTranspose with "
-            "transpose_kernel=True. It is taken as False, the default. If not, give a transform."
-        )
-    else:  # with no bias to tell, a wrong choice shows as a shape that does not fit
-        is_neutral = kernel.shape[-2:-1] == bias.shape
-    return {} if is_neutral else {"kernel": _turned(kernel)}
+    if "transpose_kernel" in settings or len(kernel.shape) < 3:
+        return _to_transposed(parts, settings) if len(kernel.shape) > 2 else {}
+    # With no bias to tell, a wrong choice shows as a shape that does not fit.
+    is_neutral = kernel.shape[-2] != kernel.shape[-1] and kernel.shape[-2:-1] == bias.shape
+    return {} if is_neutral else _to_transposed(parts, settings)
 
 
 def _to_transposed(parts: Parts, settings: Settings) -> dict[str, Value]:
-    return {} if settings.get("transpose_kernel") else {"kernel": _turned(parts["kernel"])}
+    kernel = parts["kernel"]
+    if "transpose_kernel" not in settings and len(set(kernel.shape[-2:])) == 1:
+        warn(
+            f"Nothing says whether the Flax ConvTranspose for {kernel.sources[0]!r} has "
+            "transpose_kernel=True. It is taken as False, the default. If not, give a transform."
+        )
+    return {} if settings.get("transpose_kernel") else {"kernel": _turned(kernel)}
 
 
 def _gates(parts: Parts, pattern: str, gates: str) -> Value:

@@ -9,4 +9,7 @@ _WORDS = {
     "variance": "moving_variance running_var var",
 }
 
+COUNTERS = ("num_batches_tracked", "count")
+"""Parts that have no effect on the outputs."""
+
 CONVERSIONS = (Conversion("norm", ("tf", "torch", "flax"), _WORDS),)

@@ -1,6 +1,7 @@
 """PReLU. The neutral slopes are a vector: one for each channel, or one for all."""
 
-from weightpack._model.kinds.conversion import Conversion, Parts, Settings
+from weightpack._model.kinds.conversion import Conversion, Parts
+from weightpack._model.layers import Settings
 from weightpack._model.values import Value, squeezed
 
 _WORDS = {"slopes": "alpha alphas weight negative_slope"}

@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 
 from weightpack._core.dtypes import Array
-from weightpack._model.kinds.conversion import BIAS, Conversion, Parts, Settings, Step
+from weightpack._model.kinds.conversion import BIAS, Conversion, Parts, Step
 from weightpack._model.kinds.settings import why_unlike
+from weightpack._model.layers import Settings
 from weightpack._model.values import ABSENT, Value, joined, rearranged
 
 _KERAS = {"kernel": "kernel W", "recurrent_kernel": "recurrent_kernel U", "bias": BIAS}

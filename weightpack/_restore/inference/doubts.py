@@ -3,38 +3,40 @@
 from collections.abc import Iterator
 
 from weightpack._core.errors import some
+from weightpack._dialects.source import Source
 from weightpack._restore import mapping
-from weightpack._restore.inference.fitting import match_of
+from weightpack._restore.inference.fitting import pair_of
 from weightpack._restore.inference.pools import Candidate, Pool, grouped, in_running_order
-from weightpack._restore.plan import Plan
+from weightpack._restore.plan import Objection
 
 _MOST_POOLS, _MOST_ANSWERS, _LONGEST_ANSWER = 5, 3, 8
 
 
-def object_to(plan: Plan, pools: list[Pool], is_blind: bool) -> None:
+def objections(source: Source, pools: list[Pool], could_run: bool) -> Iterator[Objection]:
+    """`could_run` says that an example would show the target's order, and none was given."""
     pools = sorted(pools, key=lambda pool: pool.ours[0].is_norm)  # norms may follow the others
     for pool in pools[:_MOST_POOLS]:
-        theirs = some([_entries(plan, pool.ours[0], each)[0][0] for each in pool.theirs], 6)
-        ours = some([_entries(plan, each, pool.theirs[0])[0][1] for each in pool.ours], 6)
-        way_out = "Say which, as with " + ", or ".join(_answers(plan, pool))
-        if is_blind and plan.target.places and not in_running_order(pool.ours):
+        theirs = some([_entries(source, pool.ours[0], each)[0][0] for each in pool.theirs], 6)
+        ours = some([_entries(source, each, pool.theirs[0])[0][1] for each in pool.ours], 6)
+        way_out = "Say which, as with " + ", or ".join(_answers(source, pool))
+        if could_run and not in_running_order(pool.ours):
             way_out += ". If they run one after another, example= may settle it"
-        plan.object(
-            f"{plan.source.origin}: nothing says which of {theirs} goes to which of {ours}",
+        yield Objection(
+            f"{source.origin}: nothing says which of {theirs} goes to which of {ours}",
             f"{way_out}.",
             f"So they are not loaded. {way_out}.",
         )
     if others := len(pools[_MOST_POOLS:]):
-        plan.object(f"{others} more groups of layers are in doubt", "Settle these first.", "")
+        yield Objection(f"{others} more groups of layers are in doubt", "Settle these first.", "")
 
 
-def _entries(plan: Plan, ours: Candidate, theirs: Candidate) -> list[tuple[str, str]]:
-    found = mapping.entries(plan, match_of(ours, theirs))
+def _entries(source: Source, ours: Candidate, theirs: Candidate) -> list[tuple[str, str]]:
+    found = mapping.entries(source, pair_of(ours, theirs))
     return list(found.items()) or [(theirs.layer.path, ours.layer.path)]
 
 
-def _answers(plan: Plan, pool: Pool) -> Iterator[str]:
-    """One pair speaks for a whole family, and the last pair follows from the others."""
+def _answers(source: Source, pool: Pool) -> Iterator[str]:
+    """Possible renames. One pair settles all its numbered siblings, and the last needs none."""
     families = [
         [min(family, key=lambda each: each.name.numbers) for family in found.values()]
         for found in (grouped(side, lambda each: each.name.family) for side in pool)
@@ -46,5 +48,5 @@ def _answers(plan: Plan, pool: Pool) -> Iterator[str]:
         longer = len(theirs) >= len(ours)
         sides[longer] = sides[longer][turn:] + sides[longer][:turn]
         pairs = list(zip(*sides, strict=False))[: min(count, _LONGEST_ANSWER)]
-        answer = {old: new for pair in pairs for old, new in _entries(plan, *pair)}
+        answer = {old: new for pair in pairs for old, new in _entries(source, *pair)}
         yield f"rename={answer}" + " and so on" * (count > _LONGEST_ANSWER)

@@ -1,17 +1,15 @@
 """Which of the source's layers each of the target's could take, by trying the conversion."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterator
 from enum import IntEnum
 
+from weightpack._dialects.outlines import LONE
 from weightpack._model.kinds.conversion import KERNEL
-from weightpack._model.layers import Layer
-from weightpack._model.values import Value, squeezed
-from weightpack._restore.inference.candidates import LONE
+from weightpack._model.kinds.norm import COUNTERS
+from weightpack._model.layers import Pair
+from weightpack._restore.axes import Filling, tried
 from weightpack._restore.inference.pools import Candidate, Pool, grouped
-from weightpack._restore.layer_values import LayerMatch, LayerPair
-from weightpack._restore.plan import Plan
-from weightpack._restore.wholeness import NO_EFFECT
+from weightpack._restore.target import Target
 
 
 class Fit(IntEnum):
@@ -22,65 +20,53 @@ class Fit(IntEnum):
     NONE = 3
 
 
-def match_of(ours: Candidate, theirs: Candidate) -> LayerMatch:
+def pair_of(ours: Candidate, theirs: Candidate) -> Pair:
     """A tensor with no word of its own is the other layer's main part."""
-    words, tensors = ours.layer.parts, theirs.layer.parts
-    if LONE in tensors:
-        main = next((word for word in words if word in KERNEL.split()), next(iter(words)))
-        tensors = {main: tensors[LONE]}
-    elif LONE in words and len(tensors) == 1:
-        tensors = dict.fromkeys(words, *tensors.values())
-    return LayerMatch(ours.layer, tensors, is_inferred=True)
+    words, layer = ours.layer.parts, theirs.layer
+    if LONE in layer.parts:
+        layer = layer.narrowed(
+            {next((w for w in words if w in KERNEL.split()), next(iter(words))): LONE}
+        )
+    elif LONE in words and len(layer.parts) == 1:
+        layer = layer.narrowed({LONE: layer.main})
+    return Pair(layer, ours.layer, "inference")
+
+
+def _fit(filling: Filling, word: str) -> Fit:
+    if not filling.values[word]:
+        return Fit.PARTLY
+    if filling.fits_only_turned(word) and not filling.values[word].problem:
+        return Fit.TURNED
+    return Fit.EXACT if filling.fits(word) else Fit.NONE
 
 
 class Fitting:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = Plan(plan.source, plan.target, plan.options)  # whose warnings nobody hears
-        self._plan.transforms = plan.transforms
+    def __init__(self, target: Target, excused: Collection[str]) -> None:
+        """The `excused` variables may have any shape, since they are resized or transformed."""
+        self._target, self._excused = target, excused
         self._known: dict[Hashable, Fit] = {}
 
-    def values(self, match: LayerMatch) -> list[tuple[str, Value, Fit]]:
-        """What each variable would get."""
-        pair = LayerPair(self._plan, replace(match.layer), match.tensors)
-        made = pair.values(())
-        return [
-            (name, made[name], self._fit(made[name], pair.live[word], name in pair.turned))
-            for word, name in match.layer.parts.items()
-        ]
-
-    def holds(self, match: LayerMatch) -> bool:
-        """The caller has accounted for the shape of a variable that is resized or transformed."""
-        excused = self._plan.resizable, self._plan.transforms
-        return all(
-            fit < Fit.NONE or any(name in each for each in excused)
-            for name, _, fit in self.values(match)
-        )
-
-    @staticmethod
-    def _fit(value: Value, live: Value, is_turned: bool) -> Fit:
-        if not value:
-            return Fit.PARTLY
-        if value.problem or squeezed(value.shape) != squeezed(live.shape):
-            return Fit.NONE
-        return Fit.TURNED if is_turned else Fit.EXACT
+    def holds(self, pair: Pair) -> bool:
+        filling, parts = tried(pair), pair.ours.parts.items()
+        return all(_fit(filling, word) < Fit.NONE or name in self._excused for word, name in parts)
 
     def of(self, theirs: Candidate, ours: Candidate) -> Fit:
         if (key := (theirs.form, ours.form)) not in self._known:
-            self._known[key] = self._tried(match_of(ours, theirs), theirs.layer)
+            self._known[key] = self._tried(pair_of(ours, theirs))
         return self._known[key]
 
-    def _tried(self, match: LayerMatch, theirs: Layer) -> Fit:
-        target, values = self._plan.target, self.values(match)
-        largest = max(values, key=lambda each: len(target.contents.tensors[each[0]].shape))
-        used = {name for _, value, _ in values for name in value.sources}
-        needed = [
-            fit
-            for name, value, fit in values
-            if value or not (name in target.optional or name in target.tied)
-        ]
-        if not largest[1]:
+    def _tried(self, pair: Pair) -> Fit:
+        filling, (theirs, ours, _) = tried(pair), pair
+        if not filling.values[ours.main]:
             return Fit.NONE
-        has_spare = any(n not in used and w not in NO_EFFECT for w, n in theirs.parts.items())
+        used = {name for value in filling.values.values() for name in value.sources}
+        has_spare = any(n not in used and w not in COUNTERS for w, n in theirs.parts.items())
+        may_lack = {
+            w for w, n in ours.parts.items() if n in self._target.optional or n in self._target.tied
+        }
+        needed = (
+            _fit(filling, w) for w, value in filling.values.items() if value or w not in may_lack
+        )
         return max(*needed, Fit.PARTLY if has_spare else Fit.EXACT)
 
     def pools(self, pool: Pool, loosest: Fit) -> Iterator[Pool]:

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
-from weightpack._restore.inference.names import Number, Step, is_counter
+from weightpack._dialects.outlines import Place
+from weightpack._dialects.words import Component, Number, is_counter
 from weightpack._restore.inference.pools import (
     Candidate,
-    Pairs,
-    Place,
+    Links,
     Pool,
     grouped,
     in_running_order,
@@ -19,30 +19,30 @@ from weightpack._restore.inference.pools import (
 
 
 class Proposal(NamedTuple):
-    pairs: Pairs
+    pairs: Links
     needs_checking: bool
     """It assumes that both models run their layers in the same order."""
 
 
-class Order:
+class Ordering:
     def __init__(self, ours: list[Candidate]) -> None:
         self._line = sorted((each for each in ours if each.place is not None), key=sortable)
         self._position = {each: index for index, each in enumerate(self._line)}
         self.before = {b: a for a, b in pairwise(self._line) if runs_before(a, b)}
         """The layer that runs before each of ours."""
 
-    def pairs(self, pools: list[Pool], known: Pairs) -> Iterator[Pairs]:
+    def pairs(self, pools: list[Pool], known: Links) -> Iterator[Links]:
         """For those pools whose order agrees with that of the pairs around them."""
         proposals = list(filter(None, map(self._proposal, pools)))
-        tangles = list(self._tangles(known))
-        tangle_of = {each: n for n, tangle in enumerate(tangles) for each in self._span(tangle)}
-        tangled = {each for tangle in tangles for each in tangle}
-        assumed = {ours: theirs for ours, theirs in known.items() if ours not in tangled}
+        runs = list(self._out_of_order_runs(known))
+        run_of = {each: n for n, run in enumerate(runs) for each in self._span(run)}
+        displaced = {each for run in runs for each in run}
+        assumed = {ours: theirs for ours, theirs in known.items() if ours not in displaced}
         for proposal in proposals:
             assumed |= proposal.pairs if proposal.needs_checking else {}
-        crossing = {each for tangle in self._tangles(assumed) for each in tangle}
+        crossing = {each for run in self._out_of_order_runs(assumed) for each in run}
         for pairs, needs_checking in proposals:
-            together = Counter(tangle_of[each] for each in pairs if each in tangle_of)
+            together = Counter(run_of[each] for each in pairs if each in run_of)
             is_doubtful = max(together.values(), default=0) > 1 or not crossing.isdisjoint(pairs)
             if not (needs_checking and is_doubtful):
                 yield pairs
@@ -66,7 +66,7 @@ class Order:
             return None
         return _zipped(their_numbered, our_numbered, needs_checking=False)
 
-    def _tangles(self, pairs: Pairs) -> Iterator[list[Candidate]]:
+    def _out_of_order_runs(self, pairs: Links) -> Iterator[list[Candidate]]:
         """Runs of our layers that the source has in another order, as with a ResNet's shortcuts."""
         placed = (ours for ours in pairs if ours in self._position)
         for chain in grouped(placed, lambda ours: (_root(ours), _chain(pairs[ours]))).values():
@@ -79,9 +79,9 @@ class Order:
                     yield from [chain[start : end + 1]] if end > start else []
                     start = end + 1
 
-    def _span(self, tangle: list[Candidate]) -> list[Candidate]:
+    def _span(self, run: list[Candidate]) -> list[Candidate]:
         """With all that runs in between, and the norm that follows."""
-        positions = [self._position[each] for each in tangle]
+        positions = [self._position[each] for each in run]
         first, end = min(positions), max(positions) + 1
         return self._line[first:end] + [each for each in self._line[end : end + 2] if each.is_norm]
 
@@ -98,7 +98,7 @@ def _by_numbers(side: list[Candidate]) -> list[Candidate]:
     """In order, if they are one family. Otherwise empty."""
     is_family = len({each.name.family for each in side}) == 1
     are_distinct = len({each.name.numbers for each in side}) == len(side)
-    if not is_family or not are_distinct or any(each.is_made_up for each in side):
+    if not is_family or not are_distinct or any(each.is_counted for each in side):
         return []
     return sorted(side, key=lambda each: each.name.numbers)
 
@@ -128,7 +128,7 @@ def _differing(family: list[Candidate]) -> list[int]:
     return [index for index, column in enumerate(columns) if len(set(column)) > 1]
 
 
-def _changing(family: list[Candidate]) -> list[Step]:
+def _changing(family: list[Candidate]) -> list[Component]:
     return [family[-1].name.steps[index] for index in _differing(family)]
 
 

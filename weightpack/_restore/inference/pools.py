@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
+from weightpack._dialects.outlines import Place
+from weightpack._dialects.words import Name, telling
 from weightpack._model.layers import Layer
-from weightpack._restore.inference.names import Name, telling
-
-Place = tuple[int | str, ...]
-"""Steps down to a layer. A number is a position among things that run in that order."""
 
 
 @dataclass(eq=False)
@@ -24,15 +22,15 @@ class Candidate:
 
     layer: Layer
     keys: frozenset[object]
-    """For its tensors."""
+    """One for each of its tensors."""
     name: Name
     form: Hashable
     """Equal for layers of the same kind, settings and shapes."""
     size: int
-    """Of its matrices together, which no conversion changes."""
+    """The element count of its kernels, which no conversion changes."""
     is_norm: bool
     place: Place | None = None
-    is_made_up: bool = False
+    is_counted: bool = False
     """Its number only tells in which order the layers were defined."""
     words: frozenset[str] = frozenset()
     """Those of its name, spelled alike on both sides."""
@@ -43,7 +41,7 @@ class Pool(NamedTuple):
     ours: list[Candidate]
 
 
-Pairs = dict[Candidate, Candidate]
+Links = dict[Candidate, Candidate]
 """From ours to theirs."""
 Key = Callable[[Candidate], Hashable]
 T = TypeVar("T")
@@ -91,7 +89,7 @@ def by_words(pool: Pool) -> list[Pool]:
 
 
 def _dividing(side: list[Candidate]) -> dict[str, int]:
-    """How many layers have each word. One that all have tells nothing, except of a lone family."""
+    """How many layers have each word. Shared words don't count, unless only numbers differ."""
     counts = Counter(word for each in side for word in each.words)
     is_one_family = len({each.name.family for each in side}) == 1
     return {word: n for word, n in counts.items() if n < len(side) or is_one_family}
@@ -125,7 +123,7 @@ def _most_alike(words: frozenset[str], others: Iterable[frozenset[str]]) -> froz
 
 
 def by_keys(pool: Pool, their_key: Key, our_key: Key) -> list[Pool]:
-    """A coincidence would not divide both sides alike, so anything less is no evidence."""
+    """Splits a pool by a key, but only if the groups have the same sizes on both sides."""
     theirs, ours = grouped(pool.theirs, their_key), grouped(pool.ours, our_key)
     sizes = [{key: len(group) for key, group in side.items()} for side in (theirs, ours)]
     is_alike = len(theirs) > 1 and sizes[0] == sizes[1]
@@ -135,7 +133,7 @@ def by_keys(pool: Pool, their_key: Key, our_key: Key) -> list[Pool]:
 class Neighbours:
     """Tells layers apart by the pairs that are known already."""
 
-    def __init__(self, layers: Pool, pairs: Pairs, before: Mapping[Candidate, Candidate]) -> None:
+    def __init__(self, layers: Pool, pairs: Links, before: Mapping[Candidate, Candidate]) -> None:
         """`before` has the layer that runs before each of ours."""
         self._before = before
         self._theirs = _Relatives(layers.theirs, zip(pairs.values(), pairs, strict=True))
@@ -144,7 +142,7 @@ class Neighbours:
 
     def divide(self, pool: Pool) -> list[Pool]:
         keys = list(self._links)
-        # A norm without a layer to follow could close a circle in which all the others are shifted.
+        # Each norm must have a layer to follow. One that has none could shift every match.
         if pool.ours[0].is_norm and all(
             len(self._theirs.of_norm(each)) == 1 for each in pool.theirs
         ):
@@ -159,7 +157,7 @@ class Neighbours:
         return _cut(pool, [Pool(theirs[key], ours[key]) for key in theirs if key and key in ours])
 
 
-def _linked(pairs: Pairs, kind_of: Key) -> tuple[Key, Key]:
+def _linked(pairs: Links, kind_of: Key) -> tuple[Key, Key]:
     """Where the known layers of one kind all went to one other kind, the rest will too."""
     links = {(kind_of(theirs), kind_of(ours)) for ours, theirs in pairs.items()}
     counts = [Counter(link[side] for link in links) for side in (0, 1)]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from weightpack._core.addresses import address_of
 from weightpack._core.dtypes import Shape
 from weightpack._dialects.saved_optimizers import could_be
+from weightpack._dialects.torch.names import WRAPPER
 from weightpack._model.optimizers.optimizer import Optimizer
 from weightpack._model.optimizers.state import PARAMETER
 from weightpack._restore.plan import Plan
-from weightpack._restore.source import WRAPPER
 
 Key = tuple[str | None, str]
 """A weight of the source and the family's word for a slot, or else None and a live tensor."""

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightpack._core.errors import UsageError, some
+from weightpack._dialects.following.places import Branch, Places
 from weightpack._dialects.keras import config, counters
+from weightpack._dialects.keras.layers import OWN_STATE
 from weightpack._dialects.structure import Holder
-from weightpack._restore.places import Branch, Places
-from weightpack._restore.source import OWN_STATE
 
 
 def _variables(holder: Holder) -> list[str]:

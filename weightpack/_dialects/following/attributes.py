@@ -5,8 +5,8 @@ from functools import cache
 
 from weightpack._core.addresses import address_of
 from weightpack._core.errors import UsageError, some
+from weightpack._dialects.following.places import Branch, Places
 from weightpack._dialects.objects import Graph, Node, Path
-from weightpack._restore.places import Branch, Places
 
 _DEEPEST_WRAPPING = 3
 

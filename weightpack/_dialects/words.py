@@ -35,7 +35,7 @@ class Number(NamedTuple):
     """The word before it."""
 
 
-class Step(NamedTuple):
+class Component(NamedTuple):
     """One component of a path."""
 
     words: tuple[str, ...]
@@ -57,14 +57,14 @@ class Name:
                     numbers.append(Number(int(token[0], 10 if token["number"] else 36), word))
                 else:
                     words.append(word := _ABBREVIATIONS.get(token[0].lower(), token[0].lower()))
-            self.steps.append(Step(tuple(words), tuple(numbers)))
+            self.steps.append(Component(tuple(words), tuple(numbers)))
         self.family = tuple(step.words for step in self.steps)
         self.numbers = tuple(step.values for step in self.steps)
         self.words = frozenset(word for words in self.family for word in words)
 
     @property
-    def last(self) -> Step:
-        return self.steps[-1] if self.steps else Step((), ())
+    def last(self) -> Component:
+        return self.steps[-1] if self.steps else Component((), ())
 
 
 def is_counter(component: str) -> bool:

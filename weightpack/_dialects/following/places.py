@@ -12,7 +12,7 @@ from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
 from weightpack._dialects.keras import config
-from weightpack._restore.source import OWN_STATE
+from weightpack._dialects.keras.layers import OWN_STATE
 
 Item = TypeVar("Item")
 
@@ -82,6 +82,8 @@ class Places:
     doubts: list[Doubt] = field(default_factory=list)
     other_classes: dict[str, list[str]] = field(default_factory=dict)
     """The tensors of layers whose class the target's list of layers does not have, by class."""
+    out_of_order: list[str] = field(default_factory=list)
+    """The variables of layers that the source had at another place in its chain."""
 
     @cached_property
     def switched_off(self) -> dict[str, set[str]]:
