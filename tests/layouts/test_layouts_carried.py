@@ -40,7 +40,7 @@ def assert_ports(source, old):
     np.testing.assert_allclose(output(new), output(old), atol=1e-5)
 
 
-@pytest.mark.parametrize("ending", ENDINGS[:-1])
+@pytest.mark.parametrize("ending", ENDINGS)
 def test_no_writer_gives_a_plain_dict_a_layout(tmp_path, ending):
     old, new = torch_model(), torch_model()
     wp.save(tmp_path / f"m{ending}", dict(old.state_dict()))

@@ -15,13 +15,11 @@ from weightpack._formats.foreign.tensorflow.roles import add_roles
 
 def encode(contents: Contents) -> bytes | None:
     """The record's bytes. None if a reader would infer the same facts without it."""
-    notes = {name: note for name in contents.tensors if (note := contents.note(name)) != WEIGHT}
-    is_mixed = any(note.layout for note in notes.values())
-    layout = contents.layout or (None if is_mixed else "tf")
-    if layout == "tf" and not contents.hyperparameters and _is_inferred(contents):
+    if contents.layout == "tf" and not contents.hyperparameters and _is_inferred(contents):
         return None
+    notes = {name: note for name in contents.tensors if (note := contents.note(name)) != WEIGHT}
     fields = {
-        "layout": layout,
+        "layout": contents.layout,
         "hyperparameters": plain_json.pack(contents.hyperparameters),
         "tensors": [{"name": name, **header.note_fields(note)} for name, note in notes.items()],
     }
