@@ -3,9 +3,11 @@
 WEIGHTPACK_ALL_ROWS=1 offers each state to every other family, and not only to a sample.
 """
 
+from fnmatch import fnmatchcase
 from functools import cache, partial
 
 import pytest
+from conformance_driver import INCIDENTAL
 from conformance_suite import (
     ALL_ROWS,
     CAPTURE,
@@ -13,7 +15,6 @@ from conformance_suite import (
     Saved,
     attempt,
     cases,
-    check,
     class_of,
     differing,
     uncovered,
@@ -22,6 +23,30 @@ from conformance_suite import (
 STEPS = 3  # odd, so that whatever happens every second step is caught halfway
 WRAPPERS = {"LossScaleOptimizer", "MultiOptimizer"}
 STRIDE = 1 if ALL_ROWS else 5
+# Each "driver-row-route" resumes exactly and in silence, but for these.
+WARNINGS = {
+    # These files have no optimizer, and plain SGD has no slots to lose.
+    """keras2-legacy.SGD-stateless-model.keras keras2-legacy.SGD-stateless-model.weights.h5
+    flax-noisy_sgd-alike-state_dict""": "starts afresh",
+}
+REFUSALS = {
+    # These files lack the state, or a part of it.
+    """keras2-*legacy*-model.keras keras2-*legacy*-model.weights.h5 flax-*-state_dict
+    torch-*-state_dict keras3-MultiOptimizer-checkpoint""": "has no state of",
+    "keras2-Nadam-model.*": "u_product",
+    # This one has it, and does not say whose each part is.
+    "keras3-MultiOptimizer-model.h5": "nothing says which",
+}
+NEED_NO_STATE = "*-stateless-state_dict"
+LOSE_THE_LOSS_SCALE = "keras2-LossScaleOptimizer*-model.*"
+
+
+def matches(case, patterns):
+    return any(fnmatchcase(case, pattern) for pattern in patterns.split())
+
+
+def expected_of(case, outcomes):
+    return [text for patterns, text in outcomes.items() if matches(case, patterns)]
 
 
 def family(row):
@@ -87,15 +112,25 @@ def test_every_builtin_optimizer_has_a_row_or_a_reason(driver):
 
 @pytest.mark.parametrize("driver, row, route", cases(lambda driver: driver.optimizers))
 def test_an_optimizer_takes_the_same_next_steps(saved_training, driver, row, route):
-    check(
-        driver,
-        row,
-        route,
-        saved_training(driver, row),
-        fresh=partial(trainee, driver, row),
-        results=partial(driver.train, steps=STEPS),
-        all_is_kept=route == CAPTURE,
+    saved, target = saved_training(driver, row), trainee(driver, row)
+    source, before, case = (
+        saved.source(route),
+        driver.state(*target),
+        f"{driver.name}-{row}-{route}",
     )
+    refusal, warnings = attempt(partial(driver.restore, source, *target))
+    texts, causes = expected_of(case, WARNINGS), expected_of(case, REFUSALS)
+    if causes and not texts and not matches(case, NEED_NO_STATE):
+        assert causes[0] in str(refusal)
+        assert driver.state(*target) == before
+        return
+    assert refusal is None, refusal
+    assert len(warnings) == len(texts) and all(map(str.__contains__, warnings, texts)), warnings
+    if texts and row != "legacy.SGD-stateless":
+        return  # its noise starts again
+    wrong = differing(driver.train(*target, STEPS), saved.expected)
+    may_differ = (INCIDENTAL,) if matches(case, LOSE_THE_LOSS_SCALE) else ()
+    assert {name for name in wrong if not name.startswith(may_differ)} == set()
 
 
 @pytest.mark.parametrize(
@@ -122,6 +157,8 @@ def test_every_other_family_refuses_the_state(saved_training, untouched, driver,
         refusal, _ = attempt(partial(driver.restore, source, *target))
         if refusal is None:
             faults.append(f"a {age} {other} took it")
+        elif "has no state of" not in str(refusal):
+            faults.append(f"a {age} {other} refused for another cause: {refusal}")
         elif driver.state(*target) != before:
             faults.append(f"a {age} {other} refused, but was changed")
         else:

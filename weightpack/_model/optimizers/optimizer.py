@@ -70,7 +70,9 @@ class Optimizer:
         return CONVENTIONS.get(name) or Convention(name, name, ())
 
     def __str__(self) -> str:
-        return f"a {self.convention.maker} {self.class_name}" if self.kind else "such an optimizer"
+        maker = self.convention.maker
+        article = "an" if maker.startswith(tuple("aeiou")) else "a"
+        return f"{article} {maker} {self.class_name}" if self.kind else "such an optimizer"
 
     @cached_property
     def slots(self) -> list[str]:
