@@ -15,7 +15,7 @@ import weightpack as wp
 from weightpack._cli.main import weightpack as group
 from weightpack._core.contents import LAYOUTS
 from weightpack._dialects import tf1
-from weightpack._model.optimizers.state import POWERS
+from weightpack._model.optimizers.state import LOSS_SCALE, POWERS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REFERENCE = ROOT / "docs" / "reference"
@@ -47,7 +47,7 @@ def test_the_reference_names_everything_public():
 
 def test_the_specification_names_each_layout_and_known_quantity():
     text = text_of(REFERENCE / "archive-specification.md")
-    quantities = {*tf1.QUANTITIES.values(), *tf1.LOSS_SCALE, *tf1._COUNTERS, *POWERS}
+    quantities = {*tf1.QUANTITIES.values(), *LOSS_SCALE, *tf1._COUNTERS, *POWERS}
     assert [word for word in quantities if f"`{word}`" not in text] == []
     assert [word for word in LAYOUTS if f'`"{word}"`' not in text] == []
 

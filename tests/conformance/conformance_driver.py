@@ -28,8 +28,6 @@ class Driver(ABC):
     exempt_layers: dict
     """From a reason to the patterns of the built-in layers that need no row for that reason."""
     exempt_optimizers: dict
-    exceptions = frozenset()
-    """The (row, route) pairs where we may refuse or warn, without asking the framework."""
 
     @property
     @abstractmethod

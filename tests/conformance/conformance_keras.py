@@ -325,9 +325,6 @@ class Keras3(Keras):
     name, generation = "keras3", 3
     layers, exempt_layers, seeded = LAYERS_3, EXEMPT_LAYERS_3, SEEDED_3
     optimizers = OPTIMIZERS_3
-    exceptions = frozenset(
-        {("MultiOptimizer", "model.h5")}
-    )  # what Keras loads from it cannot train
 
     @property
     def adapter(self):

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 import pytest
-from conformance_driver import INCIDENTAL, UnwritableError
+from conformance_driver import UnwritableError
 from conformance_flax import Flax
 from conformance_keras import Keras2, Keras3
 from conformance_torch import Torch
@@ -89,43 +89,3 @@ class Saved:
         if route == CAPTURE and self.capture_refusal:
             pytest.fail(f"The capture was refused: {self.capture_refusal}")
         return self.sources[route]
-
-
-def lost_by_the_framework(driver, saved, route, fresh, results):
-    """The results that its own loader gets wrong. For a capture, those that no file brings back."""
-    lost = set(saved.expected)
-    for kind in saved.sources.keys() - {CAPTURE} if route == CAPTURE else [route]:
-        found = results(*driver.load(kind, saved.sources[kind], *fresh()))
-        lost &= differing(found, saved.expected)
-    return lost
-
-
-def check(driver, row, route, saved, fresh, results, *, all_is_kept=False):
-    """Be right wherever the framework is. Elsewhere be right, refuse or warn.
-
-    fresh: makes a model and its optimizer, or None for that.
-    results: from those two, what is compared with `saved.expected`.
-    all_is_kept: hold the restore to every result, without asking the framework.
-    """
-    refusal = saved.capture_refusal if route == CAPTURE else None
-    said = saved.capture_warnings if route == CAPTURE else []
-    if refusal is None:
-        source, target = saved.source(route), fresh()
-        before = driver.state(*target)
-        refusal, more = attempt(lambda: driver.restore(source, *target))
-        said = said + more
-        assert not refusal or driver.state(*target) == before, f"Changed, yet refused: {refusal}"
-    wrong = set(saved.expected) if refusal else differing(results(*target), saved.expected)
-    if not wrong:
-        return
-    story = f"Refused: {refusal}" if refusal else f"Wrong: {sorted(wrong)}. Warnings: {said}"
-    if (row, route) not in driver.exceptions:
-        lost = set() if all_is_kept else lost_by_the_framework(driver, saved, route, fresh, results)
-        # A refusal gives up every result, so it is in order if the framework loses any that counts.
-        is_excused = _essential(lost) if refusal else wrong <= lost
-        assert is_excused, f"The framework gets this right. {story}"
-    assert refusal or said or not _essential(wrong), f"Silently wrong. {story}"
-
-
-def _essential(names):
-    return {name for name in names if not name.startswith(INCIDENTAL)}

@@ -155,11 +155,13 @@ def test_slots_follow_into_a_fused_tensor_and_out_of_it():
     wp.torch.restore(wp.tf.capture(model_of(keras, attend)), native)
     (output(native.it) ** 2).sum().backward()
     theirs = torch.optim.Adam(module.parameters(), 0.01, eps=1e-3)
-    wp.torch.restore(wp.tf.capture(model, adam), module, theirs)
+    wp.torch.restore(wp.tf.capture(model, adam), module, theirs, hyperparameters=False)
     for ours, twin in zip(module.parameters(), native.parameters(), strict=True):
         torch.testing.assert_close(theirs.state[ours]["exp_avg"], twin.grad / 10, atol=1e-4, rtol=0)
     back = keras.optimizers.Adam(0.01, epsilon=1e-3)
-    wp.tf.restore(wp.torch.capture(module, theirs), model_of(keras, attend), back)
+    wp.tf.restore(
+        wp.torch.capture(module, theirs), model_of(keras, attend), back, hyperparameters=False
+    )
     for found, expected in zip(back.variables, adam.variables, strict=True):
         np.testing.assert_array_equal(found, expected)
 

@@ -214,13 +214,6 @@ def test_another_optimizers_slots_never_pass_for_adams(keras):
         wp.tf.restore(wp.tf.capture(model, optimizer), model, keras.optimizers.Adam())
 
 
-def test_other_hyperparameters_get_a_warning(keras):
-    model = mlp(keras)
-    saved = wp.tf.capture(model, keras.optimizers.Adam(0.01, beta_1=0.5))
-    with warns("learning_rate was 0.01 and is now 0.001, beta_1 was 0.5 and is now 0.9"):
-        wp.tf.restore(saved, model, keras.optimizers.Adam())
-
-
 def test_a_module_from_tensorflows_own_checkpoint(tmp_path, keras):
     module, optimizer = models.Module(), keras.optimizers.Adam()
     train(module, optimizer, 2)

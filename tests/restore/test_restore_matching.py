@@ -4,7 +4,7 @@ import models
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import RUN, assert_same, keras_of, refused, warns
+from helpers import RUN, assert_same, keras_of, refused
 from models import FILES, X, mlp, save, train, values
 
 import weightpack as wp
@@ -162,6 +162,7 @@ def test_a_step_is_an_update_and_not_a_batch():
     model, plain = mlp(keras), keras.optimizers.Adam()
     accumulating = keras.optimizers.Adam(gradient_accumulation_steps=4)
     train(model, accumulating, 8)
-    with warns("gradient_accumulation_steps was 4"):
+    with refused("gradient_accumulation_steps"):
         wp.tf.restore(wp.tf.capture(model, accumulating), model, plain)
+    wp.tf.restore(wp.tf.capture(model, accumulating), model, plain, hyperparameters=False)
     assert int(plain.iterations.numpy()) == 2

@@ -13,7 +13,6 @@ from weightpack._core.dtypes import STRING, Shape
 from weightpack._dialects import optimizer_names
 from weightpack._dialects.keras import slots as keras_slots
 from weightpack._model.optimizers import families
-from weightpack._model.optimizers.state import LOSS_SCALE as LOSS_SCALE
 from weightpack.names import strip_suffix
 
 QUANTITIES = {
