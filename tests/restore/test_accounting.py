@@ -50,6 +50,11 @@ GAPS = {
         lambda: chain(a=nn.Linear(6, 5), b=nn.Linear(5, 2)),
         "'n.weight'.*lie among",
     ),
+    "slopes": (
+        lambda: nn.Sequential(nn.Linear(6, 5), nn.PReLU(), nn.Linear(5, 2)),
+        lambda: nn.Sequential(nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 2)),
+        "'1.weight'.*lie among",
+    ),
     "the end of each block": (
         lambda: nn.Sequential(block(more=nn.Linear(6, 6)), block(more=nn.Linear(6, 6))),
         lambda: nn.Sequential(block(), block()),

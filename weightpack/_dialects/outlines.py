@@ -30,6 +30,7 @@ _JOINED = [
 # An adapter lies in or beside its layer. Flax's weight norm keeps a scale under the kernel's path.
 _ADAPTER = re.compile(r"(?P<host>.*?)/?[^/]*(lora|adapter)[^/]*(/.*)?", re.IGNORECASE)
 _KERNEL_WRAPPER = re.compile(r"(?P<scope>(.*/)?)[^/]+/(?P<layer>[^/]+)/kernel")
+_PER_CHANNEL = ("weight", "alpha", "alphas", "gamma")
 _NORM_NAME = re.compile(r"(?i).*(norm|(?<![a-z])[lbg]n(?![a-z])).*")
 _RECURRENT_WORD = re.compile(r"recurrent_kernel|weight_hh|U(_\w)?|(gates|h\w?|dense_h)_kernel")
 
@@ -122,7 +123,9 @@ def host_of(path: str) -> str | None:
 
 
 def is_layer(layer: Layer) -> bool:
-    """Whether it has a kernel or is a norm, unlike a scope with a mask or a table of positions."""
+    """Whether it has a kernel, a norm or slopes, unlike a scope with a mask or with positions."""
+    if len(layer.parts) == len(layer.shapes[layer.main]) == 1 and layer.main in _PER_CHANNEL:
+        return True
     is_kernel = layer.main in PART_WORDS and layer.main not in BIAS.split()
     return is_norm(layer) or (len(layer.shapes[layer.main]) > 1 and (is_kernel or layer.is_certain))
 
