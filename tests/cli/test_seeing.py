@@ -194,16 +194,15 @@ def test_slices_are_numpys(data, shape):
 
 
 @pytest.mark.parametrize("name", ["a", "a.npz", "a.h5", "a.safetensors", "a.ckpt"])
-def test_a_slice_of_a_large_tensor_is_right_and_damage_is_told(saved, name, monkeypatch):
-    monkeypatch.setattr(excerpts, "_CHECKED_BYTES", 100)
+def test_a_slice_of_a_large_tensor_is_right_and_damage_is_told(saved, name):
     array = np.arange(900_000, dtype="i4").reshape(900, 1000)
     path = saved({"w": array}, name)
     assert piped("show", path, "w[-1, -2:]")[1] == "[899998 899999]"
     assert piped("show", path, "w[::-1]")[1:8] == str(array[::-1]).splitlines()
     damage(path.parent if name == "a.ckpt" else path, array[0])
-    assert piped("show", path, "w[-1, -1]")[1] == "899999"
-    with refused("checksum"):
-        piped("show", path, "w")
+    for shown in ("w", "w[0, :2]", "w[-1, -1]"):
+        with refused("checksum"):
+            piped("show", path, shown)
 
 
 def test_show_prints_every_dtype(saved):

@@ -1,4 +1,4 @@
-"""A slice of a tensor, read without holding the rest, and if possible without reading it."""
+"""A slice of a tensor, read without holding the rest. The rest is read for its checksum."""
 
 import math
 from bisect import bisect_left
@@ -8,14 +8,10 @@ import numpy as np
 
 from weightpack._core.dtypes import STRING
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Cursor, InMemory, Tensor, bytes_of, slabs
-from weightpack._formats.containers import directory
-from weightpack._formats.payloads import Stored, Zipped
+from weightpack._formats.payloads import Stored
 
 Picks = Sequence[Sequence[int]]
 """For each axis, the positions that are wanted, in rising order."""
-
-_CHECKED_BYTES = 32 << 20
-"""A tensor up to this size is read to its end, for the sake of its checksum."""
 
 
 def excerpt(tensor: Tensor, picks: Picks) -> Tensor:
@@ -35,8 +31,8 @@ class _Excerpt(Tensor):
 
     def chunks(self) -> Iterator[Bytes]:
         source, remaining, offset = self.source, self.nbytes, 0
-        is_checked = source.nbytes <= _CHECKED_BYTES
-        place = None if is_checked else _place_of(source)
+        # Only plain bytes with no checksum of any kind can be skipped.
+        place = source if type(source) is Stored and source.checksum is None else None
         cursor = Cursor(source)
         for slab in slabs(source.shape, CHUNK_BYTES // self.dtype.itemsize):
             if not remaining:
@@ -56,18 +52,9 @@ class _Excerpt(Tensor):
                 remaining -= piece.nbytes
                 yield bytes_of(np.ascontiguousarray(piece))
             offset += size
-        if is_checked:
+        if not place:
             cursor.finish()
 
 
 def _within(positions: Sequence[int], side: range) -> Sequence[int]:
     return positions[bisect_left(positions, side.start) : bisect_left(positions, side.stop)]
-
-
-def _place_of(tensor: Tensor) -> Stored | None:
-    """The tensor as a range of a file, if its payload is stored there uncompressed."""
-    if isinstance(tensor, directory._Member):
-        return tensor.stored()
-    if type(tensor) is Zipped:
-        return tensor.in_file()
-    return tensor if type(tensor) is Stored else None
