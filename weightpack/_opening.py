@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from weightpack import names
 from weightpack._archive import Archive, Source
-from weightpack._core import layouts, provenance, state_dicts
+from weightpack._core import layouts, provenance, readers, state_dicts
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import WEIGHT, Contents, Layout, Note
 from weightpack._core.errors import UsageError
@@ -45,11 +46,17 @@ class Opener:
 
     def merged(self, source: Source) -> Contents:
         given = self._distinct(source)
-        parts = shards.rejoined([(one, _read(one)) for one in given])
-        return parts[0] if len(parts) == 1 else merge(parts, add_roles)
+        each = list(map(_read, given))
+        parts = shards.rejoined(list(zip(given, each, strict=True)))
+        whole = parts[0] if len(parts) == 1 else merge(parts, add_roles)
+        whole.readers = readers.of_all(part.readers for part in each)
+        return whole
 
     def each(self, source: Source) -> list[Contents]:
-        return list(map(_read, self._distinct(source)))
+        """The sources of one result. Each is as private as any, whichever the result copies."""
+        each = list(map(_read, self._distinct(source)))
+        shared = readers.of_all(part.readers for part in each)
+        return [replace(part, readers=shared) for part in each]
 
     def _distinct(self, source: Source) -> list[Location | Mapping[str, Any]]:
         """Several files of one checkpoint, as from `model.*`, count as one source."""
@@ -114,6 +121,7 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
                 known[name], contents.notes[name] = judged[prefix], WEIGHT
         if name not in known and (found := provenance.recall(value)):
             loaded[name] = found
+    contents.readers = readers.of_all(one.source.readers for one in (loaded | nested).values())
     # A matrix of the caller's own making may be one step of a conversion by hand.
     others = contents.tensors.keys() - loaded.keys() - nested.keys() - known.keys()
     is_by_hand = any(len(contents.tensors[name].shape) > 1 for name in others)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import Tensor
 
 Role = Literal["weight", "slot", "average", "state"]
@@ -63,6 +64,8 @@ class Contents:
     has_checksums: bool = False
     is_local: bool = False
     """Whether all is in files on this machine, which several threads can read at once."""
+    readers: Readers = EVERYONE
+    """Who may read the files that this came from. It is never stored."""
     audits: list[Callable[[], None]] = field(default_factory=list)
     """Checks of the container that are too slow for each open. `verify` runs them."""
 

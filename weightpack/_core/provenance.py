@@ -33,7 +33,7 @@ def facts_of(source: Contents) -> Contents:
 
 
 def remember(name: str, array: Array, facts: Contents) -> None:
-    if facts.layout or facts.notes:
+    if facts.layout or facts.notes or not facts.readers.everyone:
         entry = _by_id[id(array)] = _Entry(array, _forget)
         entry.key, entry.name, entry.facts = id(array), name, facts
 

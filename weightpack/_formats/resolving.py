@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
-from weightpack._core import limits
+from weightpack._core import limits, readers
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import (
@@ -31,6 +31,7 @@ from weightpack._storage import Location
 
 _CHECKED_BYTES = 32 << 20
 """A run's step up to this size is checked as it is opened, and a larger one as it is read."""
+_MOST_SHARDS = 1025
 _OF_THEIR_FOLDER = {
     name for marker in detection.MARKERS if marker.stands_for_folder for name in marker.names
 }
@@ -129,7 +130,9 @@ def _read_file(location: Location) -> Contents:
     if state_file.matches(file.peek(0, detection.HEAD_BYTES)):
         return _read_run(location.parent, state_file.StateFile(location).latest)
     found = detection.read_file(file)
-    return _search(found) if isinstance(found, Location) else _finish(found, location)
+    if isinstance(found, Location):
+        return _as_private_as(_search(found), [location])
+    return _finish(found, location)
 
 
 def _search(root: Location) -> Contents:
@@ -153,7 +156,7 @@ def _read_inside(location: Location) -> Contents | None:
         if (outer.is_local or "." in outer.name) and outer.is_file():
             file = outer.open()
             packing = detection.packing_of(file)
-            return read(packing.unpack(file) / inner) if packing else None
+            return _as_private_as(read(packing.unpack(file) / inner), [outer]) if packing else None
         outer, inner = outer.parent, f"{outer.name}/{inner}"
     return None
 
@@ -263,6 +266,26 @@ def _finish(contents: Contents, location: Location) -> Contents:
         add_roles(contents)
         if contents.step is None:
             contents.step = _step(contents, location.name)
+    return _as_private_as(contents, _files_of(location))
+
+
+def _files_of(location: Location) -> list[Location]:
+    """The file or folder, with the files beside it that hold its tensors."""
+    if not location.is_local:
+        return [location]
+    if location.name.endswith(".json"):  # an index, whose shards start as it does
+        stem = location.name.partition(".")[0]
+        return [location.sibling(n) for n in location.parent.names() or () if n.startswith(stem)]
+    if location.exists():
+        return [location]
+    # Guessing the first shard's name spares a listing of the folder for each step of a run.
+    firsts = (f"{kind}-00000-of-{n:05}" for n in range(1, _MOST_SHARDS) for kind in (".data", ""))
+    first = next(filter(lambda file: file.is_file(), map(location.plus, firsts)), location)
+    return [location.plus(".index"), first]
+
+
+def _as_private_as(contents: Contents, files: list[Location]) -> Contents:
+    contents.readers = readers.of_all([contents.readers, *(file.readers() for file in files)])
     return contents
 
 

@@ -86,6 +86,7 @@ def write(contents: Contents, destination: Location, format: str, options: Write
             "then model.save_weights(path). In Keras 2, use weightpack.tf.restore."
         )
     writer = WRITERS[format]
+    destination = destination.limited_to(contents.readers)
     # One file is committed by one rename, so its writers have no need to take turns.
     with nullcontext() if writer.is_one_file else destination.exclusive():
         writer.write(contents, destination, options)

@@ -12,6 +12,7 @@ from typing import IO, Any, Protocol
 from weightpack._core import limits
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import DamagedError, ExistsError, StorageError, damaged
+from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import Bytes
 
 UNFINISHED = ".weightpack-unfinished"
@@ -265,6 +266,14 @@ class Location(ABC):
 
     def replacing(self, earlier: Iterable[Location]) -> Location:
         """The same place, where `commit_file` grants no more access than those files do."""
+        return self
+
+    def readers(self) -> Readers:
+        """Who may read this file, or this folder and its files, where the storage tells."""
+        return EVERYONE
+
+    def limited_to(self, readers: Readers) -> Location:
+        """The same place, where only they may read a commit, also one with an ending added."""
         return self
 
     def unfinished(self) -> list[tuple[str, Location]]:

@@ -13,10 +13,11 @@ from typing import IO, Protocol
 from weakref import WeakSet
 
 from weightpack._core.errors import NotFoundError, StorageError, WeightpackError
+from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import Bytes
 from weightpack._storage import locks
 from weightpack._storage.base import Location, Sink
-from weightpack._storage.permissions import Permissions
+from weightpack._storage.permissions import Permissions, mask_in
 
 BINARY = getattr(os, "O_BINARY", 0)
 ASIDE = re.compile(r"\.(?P<name>.+)\.([0-9a-f]{12}|lock)\.partial")
@@ -156,13 +157,18 @@ def exclusive(path: str, where: Location) -> Iterator[None]:
 
 @contextmanager
 def commit_file(
-    path: str, where: Location, replace: bool, earlier: Iterable[str] = ()
+    path: str,
+    where: Location,
+    replace: bool,
+    earlier: Iterable[str] = (),
+    readers: Readers = EVERYONE,
 ) -> Iterator[Sink]:
     with _beside(path, where) as (aside, path):
         permissions = Permissions.narrowest([path, *earlier])
-        with create(aside, where, sync=True, mode=0o600 if permissions else 0o666) as sink:
+        mode = 0o600 if permissions else 0o666 & mask_in(os.path.dirname(path), readers)
+        with create(aside, where, sync=True, mode=mode) as sink:
             if permissions:
-                permissions.give_to(aside)
+                permissions.limited_to(readers).give_to(aside)
             yield sink
         if replace:
             _unpin(path)
@@ -172,11 +178,17 @@ def commit_file(
 
 
 @contextmanager
-def commit_folder(path: str, where: Location, replace: bool) -> Iterator[str]:
+def commit_folder(
+    path: str, where: Location, replace: bool, readers: Readers = EVERYONE
+) -> Iterator[str]:
     with _beside(path, where) as (aside, path):
-        os.mkdir(aside)
-        with _with_permissions_of(path, aside):
+        os.mkdir(aside, 0o777 & mask_in(os.path.dirname(path), readers))
+        with _with_permissions_of(path, aside, readers):
             yield aside
+        if not readers.everyone:  # a file stays private when it is moved out of the folder
+            for file in _files_in(aside):
+                if permissions := Permissions.narrowest([file]):
+                    permissions.limited_to(readers).give_to(file)
         _sync_folder(aside)
         if not (os.path.isdir(path) and os.listdir(path)):
             with suppress(FileNotFoundError):
@@ -278,11 +290,12 @@ def _remove_if_empty(folders: list[str]) -> None:
 
 
 @contextmanager
-def _with_permissions_of(path: str, aside: str) -> Iterator[None]:
+def _with_permissions_of(path: str, aside: str, readers: Readers) -> Iterator[None]:
     """Give the folder `aside`, and the files put in it, the permissions of the folder `path`."""
     if not os.path.isdir(path) or not (of_folder := Permissions.narrowest([path])):
         yield
         return
+    of_folder = of_folder.limited_to(readers)
     of_files = Permissions.narrowest(_files_in(path))
     is_private = of_files is not None and not of_files.mode & stat.S_IROTH
     (of_folder._replace(mode=of_folder.mode & ~0o77) if is_private else of_folder).give_to(aside)

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 from weightpack._core.errors import StorageError, UsageError, printable
+from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import CHUNK_BYTES
 from weightpack._storage.base import Closable, File, Location, MemoryFile
 from weightpack._storage.packed import Part, ReadOnlyLocation
+from weightpack._storage.permissions import readers_of
 from weightpack._storage.scratch import DescriptorFile, Scratch
 
 
@@ -32,6 +34,7 @@ class GivenLocation(ReadOnlyLocation):
         self._kept: list[Closable] = []
         try:
             self._file = self._take(stream)
+            self._readers = readers_of(stream.fileno()) if _is_on_disk(stream) else EVERYONE
         except BaseException:
             self.close()
             raise
@@ -61,6 +64,9 @@ class GivenLocation(ReadOnlyLocation):
 
     def open(self, *, hold: bool = True) -> File:
         return self._file
+
+    def readers(self) -> Readers:
+        return self._readers
 
     def keep(self, resource: Closable) -> None:
         self._kept.append(resource)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from weightpack._core.errors import UsageError, printable
-from weightpack._storage import durable, locks
+from weightpack._core.readers import EVERYONE, Readers
+from weightpack._storage import durable, locks, permissions
 from weightpack._storage.base import Closable, File, Location, Sink
 from weightpack._storage.durable import explained
 from weightpack._storage.local_file import LocalFile
@@ -26,10 +27,12 @@ class LocalLocation(Location):
         self._root = root
         """For a `member`, the folder that no link may lead out of."""
         self._earlier: list[str] = []
+        self._limit = "", EVERYONE
+        """The start of some paths, and who may read what is committed there."""
 
     def _derive(self, path: str, shown: str) -> LocalLocation:
         location = LocalLocation(path, self._held)
-        location.shown = shown
+        location.shown, location._limit = shown, self._limit
         return location
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +111,20 @@ class LocalLocation(Location):
             self._held.pop().close()
 
     def commit_file(self, *, replace: bool, size: int = 0) -> AbstractContextManager[Sink]:
-        return durable.commit_file(self.path, self, replace, self._earlier)
+        return durable.commit_file(self.path, self, replace, self._earlier, self._allowed)
+
+    def readers(self) -> Readers:
+        return permissions.readers_of(self.path)
+
+    def limited_to(self, readers: Readers) -> Location:
+        location = self._derive(self.path, self.shown)
+        location._limit = self.path, readers
+        return location
+
+    @property
+    def _allowed(self) -> Readers:
+        start, readers = self._limit
+        return readers if self.path.startswith(start) else EVERYONE
 
     def replacing(self, earlier: Iterable[Location]) -> Location:
         location = self._derive(self.path, self.shown)
@@ -117,7 +133,7 @@ class LocalLocation(Location):
 
     @contextmanager
     def commit_folder(self, *, replace: bool) -> Iterator[Location]:
-        with durable.commit_folder(self.path, self, replace) as aside:
+        with durable.commit_folder(self.path, self, replace, self._allowed) as aside:
             yield self._derive(aside, self.shown)
 
     def create(self, size: int = 0) -> AbstractContextManager[Sink]:
