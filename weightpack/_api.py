@@ -70,8 +70,8 @@ def load(
     Args:
         source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
             them is merged.
-        mmap: Give read-only views of the tensors that lie uncompressed in a local file. They take
-            no memory until they are used, and their checksums are not verified.
+        mmap: Give read-only views of the tensors that lie uncompressed in a local file. They are
+            read once for their checksums, and then take no memory until they are used.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:
@@ -92,6 +92,8 @@ def load(
     """
     with opened(source, storage_options) as contents:
         if mmap:
+            if contents.has_checksums:
+                threads.each(lambda _, tensor: tensor.check(), contents.tensors, contents.is_local)
             arrays = {name: tensor.map() for name, tensor in contents.tensors.items()}
         else:
             contents.announce()

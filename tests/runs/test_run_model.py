@@ -65,6 +65,10 @@ class Run(RuleBasedStateMachine):
     @rule(step=STEPS, background=st.booleans())
     def save(self, step, background):
         options = {"background": background, "overwrite": step in self.whole}
+        if step < max(self.whole, default=0):
+            with pytest.raises(wp.WeightpackError, match="later step"):
+                self.run.save(step, at(step), **options)
+            return
         with self.run:
             self.run.save(step, at(step), metrics={"loss": loss(step)}, **options)
         self.whole.add(step)

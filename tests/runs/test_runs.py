@@ -32,8 +32,16 @@ SAVING_LOOP = """
 import sys, numpy as np, weightpack as wp
 run = wp.CheckpointManager(sys.argv[1], keep_last=1, format=sys.argv[2])
 first = max(run.steps(), default=0) + 1 if len(sys.argv) == 3 else int(sys.argv[3])
+highest = 0
 for step in range(first, 10**9, 2):
-    run.save(step, {name: np.full(100_000, step) for name in "abc"})
+    if step < highest:
+        continue
+    try:
+        run.save(step, {name: np.full(100_000, step) for name in "abc"})
+    except wp.WeightpackError as error:
+        assert "has the later step" in str(error)  # the other writer is ahead
+        highest = max(run.steps()) + 20
+        continue
     print(step, flush=True)
 """
 
@@ -97,11 +105,11 @@ def test_retention_is_rebuilt_from_disk_and_spares_strangers(tmp_path, format):
     assert (snapshot(folder), snapshot(tmp_path / "s1")) == (strangers, neighbour)
 
 
-def test_keep_every_and_the_one_just_written(tmp_path):
+def test_keep_every_and_the_newest(tmp_path):
     run = CheckpointManager(tmp_path, keep_every=10, keep_best=1, metric="accuracy", mode="max")
-    for step in (5, 10, 15, 20, 25, 26, 7):
+    for step in (5, 10, 15, 20, 25, 26):
         run.save(step, at(step), metrics={"accuracy": -abs(step - 15)})
-    assert run.steps() == [7, 10, 15, 20, 26]
+    assert run.steps() == [10, 15, 20, 26]
 
 
 def test_a_misspelt_metric_deletes_nothing(tmp_path):
@@ -153,7 +161,7 @@ def test_a_background_failure_surfaces(tmp_path):
             next_call()
     script = "import sys, weightpack as wp; run = wp.CheckpointManager(sys.argv[1])\n"
     script += "run.save(1, {'w': 1}, background=True)"
-    assert "Can't write" in python("-c", script, tmp_path / "file" / "run").stderr
+    assert "Can't write" in python("-c", script, tmp_path / "file" / "run", check=False).stderr
     python("-c", script, tmp_path / "fine")
     assert CheckpointManager(tmp_path / "fine").steps() == [1]
 

@@ -19,9 +19,7 @@ from weightpack._storage import StorageOptions, locate
 @click.option(
     "--mode",
     type=click.Choice(["min", "max"]),
-    default="min",
-    show_default=True,
-    help="Which end is best.",
+    help="Which end is best. By default, what the metric's name makes clear.",
 )
 @click.option("--foreign", is_flag=True, help="Delete other tools' checkpoints too.")
 @options.pattern

@@ -59,6 +59,8 @@ class Contents:
     """Whether weightpack wrote it, so that its notes and step are stored and not inferred."""
     is_tf_checkpoint: bool = False
     """Whether it is a TensorFlow checkpoint, which has its step in its name as `model.ckpt-7`."""
+    has_record: bool = False
+    """Whether it is a TensorFlow checkpoint in which weightpack left a record."""
     has_file_per_tensor: bool = False
     """Whether it is our directory, whose files are opened only as their tensors are read."""
     has_checksums: bool = False

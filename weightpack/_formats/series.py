@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from weightpack._core.contents import Contents
@@ -52,6 +53,7 @@ class Header(NamedTuple):
     claim: Claim
     about: dict[str, Any]
     """The metadata, if a manager saved it."""
+    is_by_weightpack: bool
 
 
 class _Moved(Exception):
@@ -68,12 +70,15 @@ def header_of(entry: Entry, contents: Contents) -> Header:
     signed = contents.has_header and signer == signature(contents.format)["saved_by"]
     if signed and entry.has_our_name and contents.step == entry.step:
         claim = Claim.OURS
-    elif signer.startswith(_SIGNER) and not signed:
+    elif signer.startswith(_SIGNER) and (not signed or entry.has_our_name):
         claim = Claim.EXPORT
     else:
         claim = Claim.UNSIGNED if entry.has_our_name else Claim.OTHER_TOOL
     about = dict(contents.metadata) if signed else {}
-    return Header(contents.step, contents.is_tf_checkpoint, claim, about)
+    # Our TensorFlow checkpoints have no header, and have a record only if they need one.
+    is_named_by_us = contents.is_tf_checkpoint and entry.location.name.endswith(".ckpt")
+    is_by_weightpack = contents.has_header or contents.has_record or is_named_by_us
+    return Header(contents.step, contents.is_tf_checkpoint, claim, about, is_by_weightpack)
 
 
 def is_damage(error: Exception) -> bool:
@@ -114,10 +119,11 @@ class Run:
         exports, has_steps = [], False
         for step in sorted(self.by_step, key=self._recency, reverse=True):
             rivals = self.by_step[step]
-            if len(self._kinds) == 1:
-                yield rivals[-1]
+            only = rivals[-1] if len(self._kinds) == 1 else None
+            if only and (has_steps or not only.has_our_name or len(self.by_step) == 1):
+                yield only
                 continue
-            claims = [(self._claim(e), e is self.named, self._kinds[_kind(e)]) for e in rivals]
+            claims = [(self.claim(e), e is self.named, self._kinds[_kind(e)]) for e in rivals]
             best, place = max((claim, place) for place, claim in enumerate(claims))
             if best[0] == Claim.EXPORT:
                 exports.append(rivals[place])
@@ -172,11 +178,28 @@ class Run:
         )
         return not is_left_over, step
 
-    def _claim(self, entry: Entry) -> Claim:
+    def claim(self, entry: Entry) -> Claim:
+        """In a manager's run, what else weightpack wrote is an export, whatever its metadata says.
+
+        The exception is a `step-N` from before the manager took over.
+        """
         try:
-            return self._header(entry).claim
+            header = self._header(entry)
         except (*UNREADABLE, StorageError):
             return Claim.UNREADABLE if entry.has_our_name else Claim.OTHER_TOOL
+        if header.is_by_weightpack and header.claim != Claim.OURS:
+            managed = self._newest_managed
+            if managed is not None and (not entry.has_our_name or (entry.step or 0) >= managed):
+                return Claim.EXPORT
+        return header.claim
+
+    @cached_property
+    def _newest_managed(self) -> int | None:
+        for entry in reversed(self.entries):
+            with suppress(*UNREADABLE, StorageError):
+                if entry.has_our_name and self._header(entry).claim == Claim.OURS:
+                    return entry.step
+        return None
 
     def _named(self) -> Entry | None:
         location = step_names.beside(self.folder, self.recorded) if self.recorded else None

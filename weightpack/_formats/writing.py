@@ -88,7 +88,9 @@ def write(contents: Contents, destination: Location, format: str, options: Write
     writer = WRITERS[format]
     destination = destination.limited_to(contents.readers)
     # One file is committed by one rename, so its writers have no need to take turns.
-    with nullcontext() if writer.is_one_file else destination.exclusive():
+    # Nor have those of a remote directory, which has a claim inside it.
+    is_alone = writer.is_one_file or (format == "directory" and not destination.is_local)
+    with nullcontext() if is_alone else destination.exclusive():
         writer.write(contents, destination, options)
 
 

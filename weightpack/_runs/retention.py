@@ -1,6 +1,7 @@
 """Which steps stay: a pure function of the steps and their metrics."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,14 @@ from weightpack._core.errors import UsageError
 Metrics = Mapping[int, Mapping[str, Any]]
 """Each step's metrics."""
 
+_WORDS_OF_MODES = {
+    "min": r"loss(es)?|err(or)?s?|cost|r?mse|msle|mae|mape|nll|perplexity|ppl|wer|cer|fid"
+    r"|crossentropy",
+    "max": r"acc|accuracy|auc|auroc|f1|fbeta|precision|recall|m?iou|map|bleu|rouge[12l]?|psnr"
+    r"|reward|r2",
+}
+_INVERTING_WORDS = r"neg|negative|minus|inv|inverse|drop|gap|reduction|improvement"
+
 
 @dataclass(frozen=True)
 class Retention:
@@ -17,15 +26,34 @@ class Retention:
     every: int | None
     best: int | None
     metric: str
-    mode: str
+    mode: str | None
 
     def __post_init__(self) -> None:
         for name, least in (("last", 0), ("every", 1), ("best", 0)):
             value = getattr(self, name)
             if value is not None and not (hasattr(value, "__index__") and value >= least):
                 raise UsageError(f"Expected {least} or more as keep_{name}, found {value!r}.")
-        if self.mode not in ("min", "max"):
+        if self.mode not in ("min", "max", None):
             raise UsageError(f'Expected "min" or "max" as the mode, found {self.mode!r}.')
+        if self.best:
+            self.direction()
+
+    def direction(self) -> str:
+        """The mode as given, or else as the metric's name makes clear."""
+        if self.mode:
+            return self.mode
+        words = re.findall(r"[a-z0-9]+", str(self.metric).lower())
+
+        def says(pattern: str) -> bool:
+            return any(re.fullmatch(f"({pattern})[0-9]*", word) for word in words)
+
+        modes = [mode for mode, pattern in _WORDS_OF_MODES.items() if says(pattern)]
+        if len(modes) != 1 or says(_INVERTING_WORDS):
+            raise UsageError(
+                f"Can't tell whether a low or a high {self.metric!r} is best. "
+                'Pass mode="min" or mode="max" (--mode in the shell).'
+            )
+        return modes[0]
 
     @property
     def keeps_everything(self) -> bool:
@@ -33,7 +61,7 @@ class Retention:
 
     def ranked(self, metrics: Metrics) -> list[int]:
         """Best first, and of equals the earliest. A step with no number, or a NaN, has no rank."""
-        sign = 1 if self.mode == "min" else -1
+        sign = 1 if self.direction() == "min" else -1
         scores = [(sign * value, step) for step, value in self._values(metrics).items()]
         return [step for _, step in sorted(score for score in scores if not math.isnan(score[0]))]
 
@@ -57,7 +85,7 @@ class Retention:
         if self.keeps_everything or (self.best and self.lacks_metric(metrics)):
             return set(metrics)
         kept = {step for step in metrics if self.every and step % self.every == 0}
-        newest, best = list(metrics)[::-1], self.ranked(metrics)
+        newest, best = list(metrics)[::-1], self.ranked(metrics) if self.best else []
         for queue, places in ((newest, max(1, self.last or 0)), (best, self.best or 0)):
             if places >= len(queue):  # all stay, so none need be read
                 kept.update(queue)

@@ -153,9 +153,6 @@ class Steps:
                 return False
         return True
 
-    def is_export(self, entry: Entry) -> bool:
-        return self._header(entry).claim == Claim.EXPORT
-
     def trust(self, entry: Entry) -> None:
         self._whole[entry.location.name] = entry.version()
 

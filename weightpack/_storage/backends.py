@@ -57,6 +57,8 @@ _VERSION_FIELDS = (  # the first group that a store has
 class Status(NamedTuple):
     size: int
     version: object
+    etag: str | None = None
+    """S3's, on which an upload can be made conditional."""
 
 
 class _Client(NamedTuple):
@@ -196,7 +198,8 @@ class Store:
             return None
         self._file_seen_in[folder] = path
         groups = ([str(info[key]) for key in keys if info.get(key)] for keys in _VERSION_FIELDS)
-        return Status(info["size"], next((" ".join(group) for group in groups if group), None))
+        version = next((" ".join(group) for group in groups if group), None)
+        return Status(info["size"], version, info.get("ETag"))
 
     def is_surely_absent(self, path: str, where: object) -> bool:
         return self._info(path, where)["type"] is None

@@ -230,10 +230,10 @@ class Location(ABC):
         """Write a file of about `size` bytes that appears whole and durable, or not at all."""
 
     @abstractmethod
-    def commit_folder(self, *, replace: bool) -> AbstractContextManager[Location]:
+    def commit_folder(self, *, replace: bool, last: str = "") -> AbstractContextManager[Location]:
         """Write a folder that appears whole and durable, or not at all.
 
-        `create` and `sync` its files in the location that this gives.
+        `create` and `sync` its files in the location that this gives, ending with `last`.
         """
 
     @abstractmethod

@@ -71,7 +71,9 @@ def explain(error: Exception, action: str, cause: str) -> WeightpackError:
     if isinstance(error, FileNotFoundError) or status in (404, 410):
         return NotFoundError(f"Can't {action}: it does not exist. Check the URL.")
     if isinstance(error, FileExistsError):
-        return ExistsError(f"Can't {action}: it was written by someone else meanwhile.")
+        return ExistsError(
+            f"Can't {action}: another writer saved it meanwhile. Write to a new name."
+        )
     if isinstance(error, PermissionError) or status in (401, 403):
         return RefusedError(f"Can't {action}: {cause}. Access was refused: check the credentials.")
     if seconds := _retry_after(error):

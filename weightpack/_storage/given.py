@@ -34,7 +34,7 @@ class GivenLocation(ReadOnlyLocation):
         self._kept: list[Closable] = []
         try:
             self._file = self._take(stream)
-            self._readers = readers_of(stream.fileno()) if _is_on_disk(stream) else EVERYONE
+            self._readers = _readers_of(stream)
         except BaseException:
             self.close()
             raise
@@ -128,6 +128,10 @@ class _CallersFile(DescriptorFile):
     def _version(self) -> tuple[int, int]:
         status = os.fstat(self._open_descriptor())
         return status.st_size, status.st_mtime_ns
+
+
+def _readers_of(stream: Any) -> Readers:
+    return readers_of(stream.fileno()) if _is_on_disk(stream) else EVERYONE
 
 
 def _is_on_disk(stream: Any) -> bool:

@@ -132,7 +132,7 @@ class LocalLocation(Location):
         return location
 
     @contextmanager
-    def commit_folder(self, *, replace: bool) -> Iterator[Location]:
+    def commit_folder(self, *, replace: bool, last: str = "") -> Iterator[Location]:
         with durable.commit_folder(self.path, self, replace, self._allowed) as aside:
             yield self._derive(aside, self.shown)
 
@@ -149,6 +149,7 @@ class LocalLocation(Location):
 
     def move(self, target: Location) -> None:
         with explained(self, "rename"):
+            durable.make_folders(os.path.dirname(target.address))
             os.rename(self.path, target.address)
 
     def remove(self) -> None:

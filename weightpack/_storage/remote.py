@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import secrets
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -17,9 +17,10 @@ from weightpack._core.errors import (
     WeightpackError,
     printable,
 )
+from weightpack._storage import leases
 from weightpack._storage.backends import Status, Store
 from weightpack._storage.base import UNFINISHED, Closable, File, Location, Sink
-from weightpack._storage.failures import redacted
+from weightpack._storage.failures import RefusedError, redacted
 from weightpack._storage.read_ahead import PageCache
 from weightpack._storage.upload import upload
 from weightpack._storage.web import WebStore
@@ -107,20 +108,39 @@ class RemoteLocation(Location):
 
     def commit_file(self, *, replace: bool, size: int = 0) -> AbstractContextManager[Sink]:
         self._check_writable()
-        if (not replace or not self._store.traits.is_atomic) and self.is_file():
+        found = self._store.status(self._path, self)
+        if found and not (replace and self._store.traits.is_atomic):
             raise self.already_exists() if not replace else self._irreplaceable()
-        return upload(self._store, self._path, self, size, replace)
+        if found is None:
+            return upload(self._store, self._path, self, size, replace and self._is_hidden())
+
+        def check_unchanged() -> None:
+            if self._store.status(self._path, self) != found:
+                raise FileExistsError
+
+        return upload(self._store, self._path, self, size, True, check_unchanged, found.etag)
+
+    def _is_hidden(self) -> bool:
+        """Whether a file may be here unseen, as for credentials that can only write."""
+        try:
+            return self._store.was_refused and not self._store.is_surely_absent(self._path, self)
+        except RefusedError:
+            return True
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        # Other stores never replace a file, so there the first writer of each one wins.
+        return leases.held(self) if self._store.traits.is_atomic else nullcontext()
 
     @contextmanager
-    def commit_folder(self, *, replace: bool) -> Iterator[Location]:
-        """Writes the files in place, since there is no rename. The caller's last one commits."""
+    def commit_folder(self, *, replace: bool, last: str = "") -> Iterator[Location]:
+        """Writes the files in place, since there is no rename. The file `last` commits."""
         self._check_writable()
         claim = _Claim(self)
         was_unfinished = claim.marker.is_file()
         # A killed upload can't be told from one that is going on, so the later writer takes over.
         with upload(self._store, claim.marker._path, self, 0, was_unfinished) as sink:
             sink.write(claim.text)
-        if was_unfinished:
+        if was_unfinished and not (last and (self / last).is_file()):
             self._remove(sparing=UNFINISHED)
         elif any(not name.startswith(".") for name in self.names() or ()):
             claim.marker.remove()  # another writer has finished since the caller looked
@@ -139,11 +159,16 @@ class RemoteLocation(Location):
 
     def create(self, size: int = 0) -> AbstractContextManager[Sink]:
         check = self._claim.check if self._claim else lambda: None
-        return upload(self._store, self._path, self, size, replace=True, last_check=check)
+        # A worker may write a file twice. A new one is never put over a rival's, even if the claim
+        # is lost while it is on its way.
+        replace = self.is_file() or self._is_hidden()
+        return upload(self._store, self._path, self, size, replace, check)
 
     def duplicate(self, target: Location) -> None:
         assert isinstance(target, RemoteLocation)
         with self._store.explained(target, "write"), self._store.client() as fs:
+            if self._store.traits.commit == "rename":
+                fs.makedirs(target.parent._path, exist_ok=True)
             fs.cp_file(self._path, target._path)
 
     def move(self, target: Location) -> None:

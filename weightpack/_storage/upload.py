@@ -27,7 +27,9 @@ def upload(
     size: int,
     replace: bool,
     last_check: Callable[[], None] = lambda: None,
+    etag: str | None = None,
 ) -> Iterator[Sink]:
+    """With an `etag`, it replaces only the object that has it."""
     limits.check(where, "the size of one object", size, _LARGEST_OBJECT)
     part_size = max(_LEAST_PART, (size // _MOST_PARTS // CHUNK_BYTES + 1) * CHUNK_BYTES)
     sink = _Upload(store, path, where, part_size, replace)
@@ -35,7 +37,7 @@ def upload(
         try:
             yield sink
             last_check()
-            sink.commit()
+            sink.commit(etag)
         except BaseException:
             with suppress(Exception):
                 sink.discard()
@@ -75,13 +77,17 @@ class _Upload(Sink):
     def scratch(self) -> AbstractContextManager[IO[bytes]]:
         return tempfile.TemporaryFile()
 
-    def commit(self) -> None:
+    def commit(self, etag: str | None) -> None:
         with self._store.client() as fs:
             if self._file is not None or not (fs.async_impl or self._way == "whole"):
                 self._send_part()
                 self._file.close()
-            if not self._replace and self._store.traits.is_atomic:
+            is_conditional = bool(etag) and self._way == "parts" and self._file is None
+            if is_conditional or (not self._replace and self._store.traits.is_atomic):
                 try:  # the store settles a race between two writers
+                    if is_conditional:
+                        fs.pipe_file(self._path, bytes(self._part), IfMatch=etag)
+                        return None
                     return self._publish(fs, exclusive=True)
                 except Exception as error:
                     if status_of(error) in (409, 412):

@@ -113,7 +113,7 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
     _check_replaceable(destination, options.overwrite)
     places = names.file_names(contents.tensors)
     jobs = [(name, places[name], tensor) for name, tensor in contents.tensors.items()]
-    with destination.commit_folder(replace=options.overwrite) as folder:
+    with destination.commit_folder(replace=options.overwrite, last=HEADER) as folder:
         if options.executor is None:
             receipts = _write_batch(folder, jobs)
         else:

@@ -39,6 +39,7 @@ def apply(data: bytes, contents: Contents, index: object) -> None:
     notes = {entry["name"]: header.note_in(entry, where) for entry in entries}
     # A note for every tensor, so that no guess from a name overrules the writer.
     contents.notes = {name: notes.get(name, WEIGHT) for name in contents.tensors}
+    contents.has_record = True
     contents.layout = header.layout_in(fields)
     contents.hyperparameters = header.hyperparameters_in(fields, where)
 
