@@ -247,9 +247,10 @@ def test_convert_adds_metadata(saved, tmp_path, name):
         assert safe_open(tmp_path / name, "np").metadata()["note"] == "a=é"
 
 
-def test_a_checkpoint_warns_that_it_holds_no_metadata(tmp_path):
-    with warns("can't hold metadata, so it won't have 'note'"):
-        wp.convert(RUN, tmp_path / "a.ckpt", metadata={"note": 1})
+def test_a_checkpoint_holds_metadata(tmp_path):
+    wp.convert(RUN, tmp_path / "a.ckpt", metadata={"note": 1})
+    with wp.open(tmp_path / "a.ckpt") as archive:
+        assert archive.metadata == {"note": 1}
     assert wp.diff(RUN, tmp_path / "a.ckpt").equal
 
 

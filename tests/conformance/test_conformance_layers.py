@@ -34,7 +34,7 @@ SHORTFALLS = [
         """keras3-Discretization-*.h5 keras3-Discretization-checkpoint
         keras?-*Lookup-*.h5 keras?-*Lookup-checkpoint
         keras?-TextVectorization-*.h5 keras?-TextVectorization-*checkpoint""",
-        warning="such as a vocabulary",
+        refusal="such as a vocabulary",
     ),
     Shortfall("keras2-seeds-* keras3-seeds-model.* keras3-seeds-checkpoint"),
     Shortfall("torch-LazyInstanceNorm?d-*", refusal="no storage yet", loader_error="num_features"),

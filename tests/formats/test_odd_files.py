@@ -10,7 +10,7 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same, command, random, refused, warns
+from helpers import assert_same, command, random, refused
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -127,12 +127,16 @@ def test_another_protobuf_is_not_called_a_graph(tmp_path):
         assert "no format that we know" in command("ls", tmp_path / "config.pb", status=2).stderr
 
 
-def test_large_constants_in_a_saved_model_get_a_warning(tmp_path):
+def test_large_constants_in_a_saved_model_are_kept(tmp_path):
     import tensorflow as tf
 
     module = tf.Module()
     module.gain = tf.Variable(2.0)
     module.call = tf.function(lambda x: x @ random(64, 64) * module.gain, [tf.TensorSpec((1, 64))])
     tf.saved_model.save(module, str(tmp_path))
-    with warns("large constants.*freeze"):
-        assert wp.load(tmp_path)["gain/.ATTRIBUTES/VARIABLE_VALUE"] == 2
+    found = wp.load(tmp_path)
+    assert found["gain/.ATTRIBUTES/VARIABLE_VALUE"] == 2
+    assert any(array.tobytes() == random(64, 64).tobytes() for array in found.values())
+    module.gain.assign(0.0)
+    wp.tf.restore(tmp_path, module)
+    assert module.gain == 2

@@ -261,7 +261,7 @@ def test_assets_are_kept_with_their_layers(k):
     assert note.address == "store:layers/string_lookup/idf_weights"
 
 
-def test_assets_that_are_too_large_or_outside_are_left_out(tmp_path, monkeypatch):
+def test_assets_that_are_too_large_or_outside_are_refused(tmp_path, monkeypatch):
     with zipfile.ZipFile(saved(lookups(keras), "m.keras")) as file:
         file.extractall("folder")
     assets = tmp_path / "folder" / "assets"
@@ -271,8 +271,12 @@ def test_assets_that_are_too_large_or_outside_are_left_out(tmp_path, monkeypatch
     (assets / "up").symlink_to(tmp_path)
     (assets / "circle").symlink_to(assets)
     monkeypatch.setattr(limits, "HEADER_BYTES", 100_000)
-    with pytest.warns(Warning, match="too large"), pytest.warns(Warning, match="lead out"):
-        found = metadata("folder")["assets"]
+    for cause, names in (("lead out", ["file", "up"]), ("too large", ["large"])):
+        with pytest.raises(wp.WeightpackError, match=cause):
+            metadata("folder")
+        for name in names:
+            (assets / name).unlink()
+    found = metadata("folder")["assets"]
     assert len(found) == 3
     assert found["store:/bytes"] == "\udcff"
 

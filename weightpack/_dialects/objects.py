@@ -23,6 +23,11 @@ from weightpack._model.optimizers.state import LOSS_SCALE
 
 Path = tuple[str, ...]
 
+VARIANT = Note("state", kind="variant")
+"""The note of a variant tensor, such as an iterator's state. We hold its items as strings."""
+CONSTANT = "constant"
+"""The quantity of a weight that a SavedModel has in its graph, and not as a variable."""
+
 # Second ways to the same variables, which Keras and SavedModel add.
 _DETOUR = re.compile(
     r"layer-\d+|_?(all_|trainable_|non_trainable_)?(variables|weights)|regularization_losses"

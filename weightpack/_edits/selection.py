@@ -6,8 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError, some, warn
+from weightpack._core.errors import UsageError, some
 from weightpack.names import strip_suffix
+
+_KERAS3_TRAINED = "optimizer/_trainable_variables/"
 
 
 def select(
@@ -18,11 +20,13 @@ def select(
         kept = with_followers(contents, _matching(contents, include))
     if exclude:
         kept -= with_followers(contents, _matching(contents, exclude))
-        lost = [n for n in contents.named("weight") if n not in kept and n.startswith("optimizer/")]
-        if lost and not include:
-            warn(
-                f"{contents.origin}: {some(lost)} are left out, and are weights of the model. "
-                "To leave out just the optimizer, use --no-optimizer."
+        # Keras 3 has a model's trainable weights under the keys of its optimizer.
+        held = [name for name in contents.named("weight") if name.startswith(_KERAS3_TRAINED)]
+        if held and kept.isdisjoint(held) and not include:
+            raise UsageError(
+                f"{contents.origin}: that would leave out {some(held)}, which are the weights of "
+                "the model. To leave out just the optimizer, use --no-optimizer. To choose among "
+                "the other tensors, use --include."
             )
     if no_optimizer:
         kept.intersection_update(contents.named("weight", "average"))

@@ -30,9 +30,7 @@ WRITERS = {
     "npz": Writer(r"\.npz", npz.write, compresses=True),
     "h5": Writer(r"\.h5|\.hdf5", h5.write, compresses=True),
     "safetensors": Writer(r"\.safetensors", safetensors.write),
-    "checkpoint": Writer(
-        r"\.ckpt(-\d+)?", bundle_writer.write, is_one_file=False, holds_metadata=False
-    ),
+    "checkpoint": Writer(r"\.ckpt(-\d+)?", bundle_writer.write, is_one_file=False),
 }
 _SPLIT_CHARACTER = re.compile(r"[\ud800-\udbff][\udc00-\udfff]")
 _SYNONYMS = {"dir": "directory", "hdf5": "h5", "ckpt": "checkpoint", "tensorflow": "checkpoint"}

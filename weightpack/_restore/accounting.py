@@ -27,7 +27,8 @@ def check(plan: Plan) -> None:
             "Restore before you quantize or pack the model, or use its framework's own loader.",
             "They stay as they are.",
         )
-    spare = [name for name in source.contents.named("weight") if name not in plan.used]
+    variables = (n for n in source.contents.named("weight") if not gaps.is_constant(plan, n))
+    spare = [name for name in variables if name not in plan.used]
     if spare and target.unbuilt_layers:
         plan.object(
             f"The layers {some(target.unbuilt_layers)} get nothing: they are not built yet",

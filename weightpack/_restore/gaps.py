@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from weightpack._dialects import outlines
+from weightpack._dialects.objects import CONSTANT
 from weightpack._dialects.paths import last, scopes_around
 from weightpack._dialects.words import Name
 from weightpack._model.kinds.conversion import BIAS
@@ -18,9 +19,15 @@ _IN_STACK = re.compile(r"((^|/)l\d+)?((^|/)(forward|backward))?$")
 
 def find(plan: Plan) -> dict[str, list[Layer]]:
     """The source's unused layers that can't be part of a head, by the reason."""
-    layers = filter(outlines.is_layer, plan.source.layers)
+    layers = (layer for layer in plan.source.layers if not is_constant(plan, layer.first))
+    layers = (layer for layer in layers if outlines.is_layer(layer))
     by_use = grouped(layers, lambda layer: not plan.used.isdisjoint(layer.parts.values()))
     return dict(_Gaps(plan, by_use[True], by_use[False]).found()) if len(by_use) == 2 else {}
+
+
+def is_constant(plan: Plan, name: str) -> bool:
+    """A model's code makes its constants, so a target needs no place for them."""
+    return plan.source.contents.note(name).quantity == CONSTANT
 
 
 class _Gaps:

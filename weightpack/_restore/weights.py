@@ -6,6 +6,7 @@ from weightpack._compare.difference import same_bits
 from weightpack._core.contents import LAYOUTS
 from weightpack._core.errors import some
 from weightpack._dialects.keras.layers import joined_own_state
+from weightpack._dialects.objects import VARIANT
 from weightpack._model.converting import converted
 from weightpack._model.layers import PROJECTIONS, Pair
 from weightpack._model.values import ABSENT, Value, joined
@@ -50,6 +51,9 @@ def plan_weights(plan: Plan, matching: Matching, fillings: list[Filling]) -> Non
         if first not in (None, name) and name in plan.recipes:
             del plan.values[name]
             _check_tie(plan, first or name, plan.recipes[name])
+    for name, note in target.contents.notes.items():
+        if note.kind == VARIANT.kind and name not in matching.tensors:  # an iterator's place
+            _lack(plan, name)
     for name, first in target.tied.items():  # an optimizer knows a weight by its first name
         if name in plan.recipes:
             plan.recipes.setdefault(first, plan.recipes[name])
@@ -107,8 +111,12 @@ def _warn_of_changes(plan: Plan, fillings: list[Filling]) -> None:
 def _lack(plan: Plan, name: str) -> None:
     if name not in plan.target.optional:
         plan.miss(name)
-    elif warning := plan.target.optional[name]:
-        plan.warnings.append(f"{plan.source.origin} {warning}")
+    elif lack := plan.target.optional[name]:
+        plan.object(
+            f"{plan.source.origin} {lack.removesuffix('.')}",
+            "To load the rest without it, pass strict=False.",
+            "So the model may not do what it did.",
+        )
 
 
 def _check_tie(plan: Plan, name: str, rival: Value) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from weightpack._core.contents import Note
 from weightpack._core.errors import UsageError, some
 from weightpack._dialects import tf1
-from weightpack._dialects.objects import Graph, Node
+from weightpack._dialects.objects import VARIANT, Graph, Node
 from weightpack._dialects.paths import endings_of
 from weightpack._dialects.structure import Structure
 from weightpack._model.optimizers.families import ADAM
@@ -14,7 +14,7 @@ from weightpack._model.optimizers.state import word_of
 from weightpack._restore.target import named_optimizers
 from weightpack._tracked import layers, naming, optimizers, running
 from weightpack._tracked.hooks import Hooks
-from weightpack._tracked.saveables import Saved
+from weightpack._tracked.saveables import Saved, saved_in_graph
 from weightpack._tracked.target import Live, Subject
 from weightpack._tracked.variables import (
     Variable,
@@ -39,7 +39,7 @@ def describe(target: Any, optimizer: Any, session: Any = None, is_whole: bool = 
     given = named_optimizers(optimizer)
     if strangers := [each for each in given.values() if not optimizers.is_optimizer(each)]:
         raise UsageError(f"Expected an optimizer, found {type(strangers[0]).__name__}.")
-    live = _Description(Subject(target, given, session), {}).live
+    live = _Description(Subject(target, given, session, is_whole), {}).live
     live.is_selection = live.structure is None and not is_whole
     return live
 
@@ -105,6 +105,9 @@ class _Description:
             is_keras3 = not is_tensorflows(first) and name == own_name(first)
             live.aliases[name] = list(endings_of(name)) if is_keras3 else []
         tf1.infer(live.contents)
+        if self._subject.is_graph:
+            for name, saved in saved_in_graph(self._subject.session).items():
+                live.aliases[live.add(name, saved)] = []
 
     def _add_walked(self, root: Node, is_structured: bool) -> Graph:
         live, walk = self.live, self._walk
@@ -213,7 +216,11 @@ class _Description:
             if isinstance(saved.owner, Hooks):
                 live.optional[name] = saved.owner.lack
             else:
-                live.optional[name] = f"has nothing for {name!r}, which stays as it is."
+                live.optional[name] = f"has nothing for {name!r}."
+            if saved.is_variant:
+                live.contents.notes[name] = VARIANT._replace(
+                    address=live.contents.note(name).address
+                )
         live.layers = layers.placed(described, live.contents)
         if is_structured:
             holders = layers.Holders(walk, self._name_of)

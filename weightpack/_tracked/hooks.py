@@ -37,12 +37,14 @@ class Hooks:
 
     @property
     def lack(self) -> str | None:
-        """The warning to give if a source lacks the layer's own state. None if it needs none."""
+        """What to object if a source lacks the layer's own state. None if it needs none."""
         if has_vocabulary(self.layer) and self.layer.get_vocabulary(include_special_tokens=False):
+            return None
+        if any(_adapted_attributes(self.layer).values()):
             return None
         return (
             f"lacks what the layer {self.layer.name!r} keeps beside its weights, such as a "
-            "vocabulary. Adapt or set it as before, or restore from a capture or a .keras file."
+            "vocabulary. Adapt or set it first, or restore from a capture or a .keras file."
         )
 
     def _overrides(self, method: str) -> bool:

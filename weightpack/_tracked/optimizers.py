@@ -100,6 +100,10 @@ def build(optimizer: Any, weights: list[Any]) -> None:
             (optimizer if inherits(optimizer, "BaseOptimizer") else inner).build(weights)
 
 
+def has_twin(optimizer: Any) -> bool:
+    return _from_config(optimizer) is not None
+
+
 def twin(optimizer: Any, weights: list[Any]) -> Any:
     """A new optimizer like this one, built. None if it can't be made from its configuration."""
     with _scope_of(weights[0]):

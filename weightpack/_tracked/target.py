@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from weightpack._core import threads
 from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError, warn
+from weightpack._core.errors import UsageError
 from weightpack._core.running import Order
 from weightpack._model.optimizers.state import POWERS
 from weightpack._restore.target import Changes, Need, Target
@@ -24,6 +24,8 @@ class Subject(NamedTuple):
     target: Any
     optimizers: dict[str, Any]
     session: Any
+    is_graph: bool
+    """Whether the target is all the variables of the session's graph."""
 
 
 @dataclass(kw_only=True)
@@ -104,6 +106,7 @@ class Live(Target):
         return live
 
     def assign(self, changes: Changes) -> None:
+        self._check_resets([name for name in changes.resets if name in self.variables])
         self._assign_model(changes)
         for name, settings in changes.hyperparameters.items():
             if optimizers.adjust(self.objects[name], settings):
@@ -168,6 +171,16 @@ class Live(Target):
             if not values.keys().isdisjoint(names):
                 hooks.refresh(was_loaded_by_itself=not done.isdisjoint(names))
 
+    def _check_resets(self, names: list[str]) -> None:
+        """Only a new optimizer knows its first values, which need not be zeros."""
+        owners = {self._owner(name) or "" for name in names if not self.variables[name].session}
+        for owner in owners & self.objects.keys() - self.to_build.keys():
+            if not optimizers.has_twin(self.objects[owner]):
+                raise UsageError(
+                    f"The state of {owner!r} has to be reset, and it can't be made anew from its "
+                    "get_config. Pass a new optimizer, which has taken no step."
+                )
+
     def _reset(self, names: list[str]) -> None:
         """Sets these variables to their first values, taken from a new twin of their optimizer."""
         eager = [name for name in names if not self.variables[name].session]
@@ -176,10 +189,7 @@ class Live(Target):
             slots = (name for name in self.variables if self._owner(name) == owner)
             trained = filter(None, (self.contents.note(name).variable for name in slots))
             weights = self.parts(self._in_order(set(trained)) or self.trainable)
-            if twin := optimizers.twin(self.objects[owner], weights):
-                twins[id(self.objects[owner])] = twin
-            else:
-                warn(f"{owner!r} can't be made anew from its get_config, so it is reset to zeros.")
+            twins[id(self.objects[owner])] = optimizers.twin(self.objects[owner], weights)
         fresh = self.again(twins) if twins else self
         for name in names:
             if id(self.objects.get(self._owner(name) or "")) in twins and name in fresh.variables:

@@ -2,9 +2,6 @@
 
 import random
 import sys
-import traceback
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,24 +20,29 @@ from weightpack._runs.manager import CheckpointManager
 from weightpack._runs.steps import Checkpoint
 from weightpack._storage import PathLike
 from weightpack._tracked.describing import describe
+from weightpack.keras._fit import Input, running_fit
+from weightpack.keras._peers import Peers
 
 _PROCESS = "fit/process"
-"""The tensor that holds what belongs to no model: the global random generators."""
+"""The tensor that holds what belongs to no model: callbacks and global random generators."""
 
 _finished: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 """The checkpoint at which each model's last `fit` ended."""
+_passed_over: WeakKeyDictionary[Any, list[tuple[Input, int]]] = WeakKeyDictionary()
+"""The input and the last epoch of each `fit` that had nothing left to do for a model."""
 
 
 @public
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     """Saves each epoch of `model.fit` to a run, and continues from the run's newest whole step.
 
-    A step is the number of epochs done, and its metrics are that epoch's logs. Keras calls the
-    methods.
+    A step is the number of epochs done, and its metrics are that epoch's logs. The other
+    callbacks of the `fit` are resumed too, and its input is read up to where it was. Keras calls
+    the methods.
 
     Args:
         run: A `CheckpointManager`, or the folder of a run that keeps every step.
-        extra: Further objects to save and restore, by name, such as a `ReduceLROnPlateau`.
+        extra: Further objects to save and restore, by name, such as a random generator.
         hyperparameters: Whether a resumed optimizer takes its saved learning rate and the like.
 
     Raises:
@@ -70,30 +72,10 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._hyperparameters = hyperparameters
         self._run = run if isinstance(run, CheckpointManager) else CheckpointManager(run)
         self._extra = dict(extras.checked(extra))
-        self._peers = [each for each in self._extra.values() if hasattr(each, "on_epoch_end")]
-        self._heard: set[int] = set()
-        self._is_past_this_fit = False
-        self._passes = 0
-        """Over the data, since this fit first began."""
-        # The other callbacks reset themselves as a fit begins, and change as an epoch ends.
-        # So we act once they all have, wherever we stand in the list.
-        for peer in self._peers:
-            for hook, action in (("on_train_begin", self._resume), ("on_epoch_end", self._save)):
-                setattr(peer, hook, partial(self._follow, peer, getattr(peer, hook), action))
 
     def __repr__(self) -> str:
         extra = f", with the extras {some(self._extra)}" if self._extra else ""
         return f"<Callback for {self._run!r}{extra}>"
-
-    def set_params(self, params: dict[str, Any]) -> None:
-        """Get ready for a new `fit`.
-
-        Args:
-            params: The settings of the `fit`, such as its number of epochs.
-        """
-        super().set_params(params)
-        self._heard.clear()
-        self._passes = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Restore the run's newest whole step, if it has one.
@@ -101,81 +83,80 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         Args:
             logs: The metrics so far, by name.
         """
-        self._after_all(self, self._resume, logs)
+        data, callbacks = running_fit()
+        # The other callbacks reset themselves as a fit begins, and change as an epoch ends.
+        # So the work is done from the end of the list, wherever we stand in it.
+        callbacks[:] = [c for c in callbacks if not (isinstance(c, _Last) and c.owner is self)]
+        callbacks.append(_Last(self, data, callbacks))
+
+
+class _Last(keras.callbacks.Callback):  # type: ignore[misc]
+    """Does a `Callback`'s work in one `fit`, after all the other callbacks."""
+
+    def __init__(self, owner: Callback, data: Input, callbacks: list[Any]) -> None:
+        super().__init__()
+        self.set_model(owner.model)
+        self.owner, self._input, self._callbacks = owner, data, callbacks
+        self._run, self._extra, self._epochs = owner._run, owner._extra, owner.params["epochs"]
+        self._is_at_latest = True
+        self._last_batch = 0
+        self._passes = 0
+        """Over the input, since this fit first began."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        unsaved = (Callback, _Last, keras.callbacks.History, keras.callbacks.ProgbarLogger)
+        others = [each for each in self._callbacks if not isinstance(each, unsaved)]
+        self._peers = Peers(c for c in others if all(c is not e for e in self._extra.values()))
+        self._first_randomness = _randomness()
+        model, latest = self.model, self._run.latest()
+        model._initial_epoch = latest and latest.step  # which fit reads, for BackupAndRestore
+        ended_at = _finished.pop(model, None)
+        if latest is None:
+            return
+        self._is_at_latest = latest.step <= self._epochs
+        randomness = self._first_randomness
+        # A script may fit in stages, and change the optimizer between them.
+        if ended_at != str(latest.path):
+            randomness = self._restore(latest, is_this_stage=self._is_at_latest)
+            if any(getattr(each, "stopped_epoch", 0) for each in others):
+                model._initial_epoch = self._epochs
+        if model._initial_epoch < self._epochs:
+            self._catch_up()
+        elif ended_at != str(latest.path) and not self._input.is_arrays:
+            stage = (self._input, min(latest.step, self._epochs))
+            _passed_over.setdefault(model, []).append(stage)
+        _set_randomness(randomness)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        """Make sure that a later `fit` does not start at the epoch that this one resumed at.
-
-        Args:
-            epoch: The epoch's index, from 0.
-            logs: The metrics so far, by name.
-        """
         self.model._initial_epoch = None  # or it would outlive a fit that fails
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._last_batch = batch
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """Save the epoch as a step of the run.
-
-        Args:
-            epoch: The epoch's index, from 0.
-            logs: The metrics so far, by name.
-        """
-        self._after_all(self, self._save, epoch, logs)
-
-    def on_train_end(self, logs: Any = None) -> None:
-        """Note where this `fit` ended, so that a next one goes on without a restore.
-
-        Args:
-            logs: The metrics so far, by name.
-        """
-        self.model._initial_epoch = None
-        if not self._is_past_this_fit and (latest := self._run.latest()):
-            _finished[self.model] = str(latest.path)
-
-    def _follow(
-        self,
-        peer: Any,
-        hook: Callable[..., None],
-        action: Callable[..., None],
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        hook(*args, **kwargs)
-        self._after_all(peer, action, *args, **kwargs)
-
-    def _after_all(
-        self, caller: Any, action: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
-        """The callbacks of one fit share their `params`."""
-        in_this_fit = {id(each) for each in (self, *self._peers) if each.params is self.params}
-        if self.params is not None and id(caller) in in_this_fit:
-            self._heard.add(id(caller))
-            if self._heard == in_this_fit:
-                self._heard.clear()
-                action(*args, **kwargs)
-
-    def _save(self, epoch: int, logs: Any = None) -> None:
+        if self.model.stop_training and self._input.is_cut_short(self._last_batch):
+            self._is_at_latest = False
+            return
         snapshot = describe(self.model, self.model.optimizer).snapshot()
         snapshot = extras.captured(snapshot, self._extra)
-        process = {name: extras.state_of(each) for name, each in _generators().items()}
         self._passes += 1
-        process |= {"build": self.model.get_build_config(), "passes": self._passes}
+        process = _randomness() | {
+            "build": self.model.get_build_config(),
+            "passes": self._passes,
+            "at_first": self._first_randomness,
+            "callbacks": self._peers.progress(),
+        }
         snapshot.tensors[_PROCESS] = trees.pack(process, "the model's build config")
         snapshot.notes[_PROCESS] = Note("state")
         self._run.save(epoch + 1, Archive(snapshot), metrics=logs)
 
-    def _resume(self, logs: Any = None) -> None:
-        model, latest, epochs = self.model, self._run.latest(), self.params["epochs"]
-        model._initial_epoch = latest and latest.step  # which fit reads, for BackupAndRestore
-        ended_at = _finished.pop(model, None)
-        self._is_past_this_fit = latest is not None and latest.step > epochs
-        # A script may fit in stages, and change the optimizer between them.
-        if latest is None or ended_at == str(latest.path):
-            return
-        self._restore(latest, is_this_stage=not self._is_past_this_fit)
-        if any(getattr(peer, "stopped_epoch", 0) for peer in self._peers):
-            model._initial_epoch = epochs
+    def on_train_end(self, logs: Any = None) -> None:
+        self.model._initial_epoch = None
+        if self._is_at_latest and (latest := self._run.latest()):
+            _finished[self.model] = str(latest.path)
 
-    def _restore(self, checkpoint: Checkpoint, is_this_stage: bool) -> None:
+    def _restore(self, checkpoint: Checkpoint, is_this_stage: bool) -> dict[str, Any]:
+        """Restores all but the input and the global generators, whose states it returns."""
         model = self.model
         with opened(checkpoint.path, self._run._storage_options) as contents:
             packed = contents.tensors.get(_PROCESS)
@@ -183,24 +164,35 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             if not model.built and process.get("build"):
                 model.build_from_config(process["build"])
             options = Options(
-                hyperparameters=self._hyperparameters, extra=self._extra if is_this_stage else None
+                hyperparameters=self.owner._hyperparameters,
+                extra=self._extra if is_this_stage else None,
             )
             target = describe(model, model.optimizer if is_this_stage else None)
             pipeline.restore(Archive(contents), target, options)
-        if checkpoint.step < self.params["epochs"]:
-            self._passes = min(process.get("passes", 0), checkpoint.step)
-            _skip_passes(self._passes)
-        for name, generator in _generators(needs_keras="keras" in process).items():
-            if name in process:
-                extras.set_state(generator, process[name])
+        if is_this_stage:
+            self._peers.resume(process.get("callbacks", {}))
+        self._passes = min(process.get("passes", 0), checkpoint.step)
+        self._first_randomness = process.get("at_first", self._first_randomness)
+        return process
+
+    def _catch_up(self) -> None:
+        """Reads the input up to where it was. Earlier stages may have drawn on the same one."""
+        done = 0
+        for data, end in _passed_over.pop(self.model, ()):
+            data.skip(end - done)
+            done = max(done, end)
+        _set_randomness(self._first_randomness)  # an input may shuffle itself with these
+        self._input.skip(self._passes)
 
 
-def _skip_passes(count: int) -> None:
-    """Keras shuffles by a count of the passes over the data, which only its `fit` can see."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "fit")
-    if iterator := next(filter(None, (f.f_locals.get("epoch_iterator") for f in frames)), None):
-        for _ in range(count):
-            iterator.data_adapter.on_epoch_end()
+def _randomness() -> dict[str, Any]:
+    return {name: extras.state_of(each) for name, each in _generators().items()}
+
+
+def _set_randomness(states: dict[str, Any]) -> None:
+    for name, generator in _generators(needs_keras="keras" in states).items():
+        if name in states:
+            extras.set_state(generator, states[name])
 
 
 def _generators(needs_keras: bool = False) -> dict[str, Any]:

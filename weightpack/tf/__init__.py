@@ -6,7 +6,7 @@ from typing import Any
 
 from weightpack._archive import Archive, Source
 from weightpack._core.contents import Layout
-from weightpack._core.errors import import_extra, some, warn
+from weightpack._core.errors import import_extra
 from weightpack._edits.renaming import Rename
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
@@ -151,7 +151,4 @@ def trace(model: Any, example: Any) -> Archive:
 def _describe(target: Any, optimizer: Any, session: Any) -> Target:
     if not isinstance(target, _tf1.Session | _tf1.InteractiveSession):
         return describe(target, optimizer, session)
-    saveables = target.graph.get_collection("saveable_objects")
-    if others := [getattr(saveable, "name", saveable) for saveable in saveables]:
-        warn(f"The graph holds state that is no variable, which is left out: {some(others)}.")
     return describe(target.graph.get_collection("variables"), optimizer, target, is_whole=True)

@@ -21,7 +21,6 @@ from helpers import (
     strings,
     tf_read,
     tf_write,
-    warns,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -115,13 +114,6 @@ def test_big_endian_data_and_snappy_blocks(tmp_path):
     assert_same(wp.load(tmp_path / "m"), {"w": random(5)})
 
 
-def test_variants_are_left_out_with_a_warning(tmp_path):
-    state = tf.train.Checkpoint(it=iter(tf.data.Dataset.range(3)), w=tf.Variable(1.0))
-    state.save(f"{tmp_path}/c")
-    with warns("variant"):
-        assert wp.load(tmp_path)["w/.ATTRIBUTES/VARIABLE_VALUE"] == 1
-
-
 def test_saved_model(tmp_path):
     module = tf.Module()
     module.w = tf.Variable(random(3))
@@ -139,8 +131,9 @@ def test_an_object_checkpoint_goes_through_a_container(tmp_path, path):
     restored = state(2)
     restored.restore(tf.train.latest_checkpoint(tmp_path / "out")).assert_consumed()
     assert_same({"a": restored.a, "b": restored.b[0].numpy()}, {"a": random(3, seed=1), "b": b"1"})
-    with warns("object graph is gone"):
-        wp.convert(path, tmp_path / "bare.ckpt", no_optimizer=True)
+    wp.convert(path, tmp_path / "bare.ckpt", no_optimizer=True)
+    (bare := state(3)).restore(f"{tmp_path}/bare.ckpt")
+    np.testing.assert_array_equal(bare.a, random(3, seed=1))
 
 
 def test_saver_restores_and_the_state_file_keeps_its_entries(tmp_path):
@@ -186,7 +179,7 @@ def test_frozen_graph(tmp_path):
         tf1.Variable(1.0, name="loose")
         (tmp_path / "thawed").write_bytes(graph.as_graph_def().SerializeToString())
     assert_same(wp.load(tmp_path / "frozen"), values | {"short": np.float32([1, 2, 2, 2])})
-    with warns("not frozen.*'loose'"):
+    with pytest.raises(wp.UnsupportedError, match="not frozen.*'loose'"):
         wp.open(tmp_path / "thawed")
 
 

@@ -15,6 +15,8 @@ from weightpack._formats.foreign.keras import weights_h5
 from weightpack._formats.foreign.torch import files as torch_files
 from weightpack._storage import File, Location
 
+_KERAS_SHARD = re.compile(r"(?P<stem>.+)_(?P<number>[0-9]{5})\.weights\.h5")
+
 
 def matches(head: bytes) -> bool:
     return bool(re.match(rb'(?s)(\xef\xbb\xbf)?\s*\{.*"weight_map"\s*:', head))
@@ -65,6 +67,7 @@ def rejoined(sources: Sequence[tuple[object, Contents]]) -> list[Contents]:
 
     Keras knows a layer by its place among all the others, which no single shard shows.
     """
+    _refuse_gaps(sources)
     if len(sources) == 1:
         return [sources[0][1]]
     tensors: dict[str, Tensor] = {}
@@ -84,6 +87,27 @@ def rejoined(sources: Sequence[tuple[object, Contents]]) -> list[Contents]:
     whole.origin = " + ".join(part.origin for part in parts)
     whole.is_local = all(part.is_local for part in parts)
     return [whole, *others]
+
+
+def _refuse_gaps(sources: Sequence[tuple[object, Contents]]) -> None:
+    """A shard of Keras's needs all those before it, or its layers would take their places."""
+    named = [
+        (source, match)
+        for source, part in sources
+        if part.format == weights_h5.FORMAT and isinstance(source, Location)
+        if (match := _KERAS_SHARD.fullmatch(source.name))
+    ]
+    given = {(match["stem"], int(match["number"])) for _, match in named}
+    for source, match in named:
+        stem, number = match["stem"], int(match["number"])
+        if number and (stem, number - 1) not in given and (file := _hdf5_at(source)):
+            with plain_hdf5.opened(file) as root:
+                is_whole = "vars" in root  # the model's own group; the number is then an epoch
+            if not is_whole:
+                raise UsageError(
+                    f"{source} is one shard of a Keras model, and its layers have no places "
+                    f"without the shards before it. Give {stem}.weights.json, or all the shards."
+                )
 
 
 def _hdf5_at(source: object) -> File | None:

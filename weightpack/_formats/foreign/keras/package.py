@@ -8,7 +8,7 @@ from typing import Any
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError, some, warn
+from weightpack._core.errors import UnsupportedError, UsageError, some, warn
 from weightpack._core.forks import PerProcess
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._dialects.keras import config
@@ -74,7 +74,10 @@ def _asset_sizes(folder: Location) -> Iterator[tuple[str, int]]:
             seen.add(real)
             queue += (f"{name}/{child}" for child in location.names() or ())
     if outside:
-        warn(f"{folder}: left out {some(outside)}, which are links that lead out of it.")
+        raise UsageError(
+            f"{folder}: its assets {some(outside)} are links that lead out of it. "
+            "Put the files themselves in their place."
+        )
 
 
 def _assets(
@@ -91,7 +94,10 @@ def _assets(
         else:
             too_large.append(name)
     if too_large:
-        warn(f"{where}: left out {some(too_large)}, which are too large to keep with the weights.")
+        raise UnsupportedError(
+            f"{where}: its assets {some(too_large)} are too large to keep with the weights. "
+            f"For the weights alone, copy {WEIGHTS} out of it, and give that."
+        )
     return assets
 
 

@@ -1,7 +1,8 @@
 """V2 checkpoints: a table `PREFIX.index` of entries that point into `PREFIX.data-N-of-M`.
 
 Numbers are stored raw. Strings are a varint length for each, a checksum of those, then the
-contents. The entry of a sliced variable lists its pieces, which have entries of their own.
+contents. Variants are a length, a message and a checksum for each, and we hold those messages
+as strings. The entry of a sliced variable lists its pieces, which have entries of their own.
 """
 
 import math
@@ -17,12 +18,12 @@ from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import (
     NewerFormatError,
     NotFoundError,
+    UnsupportedError,
     WeightpackError,
     damaged,
-    some,
-    warn,
 )
 from weightpack._core.tensor import Computed, Derived, Tensor, crc32c, split_strings
+from weightpack._dialects.objects import VARIANT
 from weightpack._formats import diagnosis
 from weightpack._formats.foreign.tensorflow import messages, record, slices, wire
 from weightpack._formats.foreign.tensorflow.table import Table, mask, unmask
@@ -66,17 +67,15 @@ def _read(prefix: Location, index: File) -> Contents:
     if b"" not in entries:
         raise damaged(index, "it has no header")
     bundle = _Bundle(prefix, index, entries)
-    found = {
+    tensors = {
         messages.text(key): bundle.tensor(key)
         for key in entries
         if key[:1] not in (b"", b"\0")  # the header, and pieces of sliced variables
     }
     check_within_files(bundle.stored)
-    if handles := [name for name, tensor in found.items() if tensor is None]:
-        warn(f"{prefix}: left out {some(handles)}: variant tensors, which hold no weights.")
-    tensors = {name: tensor for name, tensor in found.items() if tensor is not None}
     contents = Contents(
         tensors,
+        {name: VARIANT for name, tensor in tensors.items() if isinstance(tensor, _Variants)},
         format="TensorFlow checkpoint",
         layout="tf",
         has_checksums=True,
@@ -100,13 +99,18 @@ class _Bundle:
                 f"and ours is of version {VERSION}. Upgrade weightpack."
             )
 
-    def tensor(self, key: bytes) -> Tensor | None:
+    def tensor(self, key: bytes) -> Tensor:
         name = messages.text(key)
         entry = messages.parse("BundleEntry", self._entries[key], self._index)
         dtype = messages.dtype_of(entry.dtype, self._index, name)
-        if dtype is None:
-            return None
         shape = messages.shape_of(entry.shape, self._index, name)
+        if entry.dtype == messages.VARIANT and not entry.slices:
+            return self._whole(name, entry, STRING, shape)
+        if dtype is None:
+            raise UnsupportedError(
+                f"{self._index}: expected values in tensor {name!r}, found handles, which only "
+                "TensorFlow can read. Save the checkpoint without it."
+            )
         if not entry.slices:
             return self._whole(name, entry, dtype, shape)
         where = f"{self._index}: tensor {name!r}"
@@ -123,10 +127,15 @@ class _Bundle:
         crc = unmask(entry.crc32c)
         stored = Stored(file, offset, name, dtype, shape, size, None if dtype is STRING else crc)
         least = math.prod(shape) * dtype.itemsize
-        if offset < 0 or (size < least + 4 if dtype is STRING else size != least):
+        is_variant = entry.dtype == messages.VARIANT
+        if offset < 0 or (
+            size < least + 4 * (not is_variant) if dtype is STRING else size != least
+        ):
             raise damaged(stored, f"expected {least:,} bytes for shape {shape}, found {size:,}")
         if name not in self.stored or stored.end > file.size:
             self.stored[name] = stored
+        if is_variant:
+            return _Variants(stored, crc)
         if dtype is STRING:
             return _Strings(stored, crc, ">" if self._big_endian else "<")
         return BigEndian(stored) if self._big_endian else stored
@@ -160,6 +169,37 @@ class _Strings(Derived, Computed):
         lengths_crc = crc32c(lengths.astype(f"{self.byte_order}u4").tobytes())
         check_crc(stored, self.crc, crc32c(memoryview(data)[size:], lengths_crc))
         return split_strings(data[size + 4 :], lengths, self.shape, stored)
+
+
+class _Variants(Derived, Computed):
+    __slots__ = ("crc",)
+
+    def __init__(self, stored: Stored, crc: int) -> None:
+        super().__init__(stored, nbytes=stored.nbytes + 3 * math.prod(stored.shape))
+        self.crc = crc
+
+    def compute(self) -> Array:
+        stored, data = self.source, self.source.payload()
+        items, position = [], 0
+        for _ in range(math.prod(self.shape)):
+            size, start = wire.varint(data, position, stored)
+            items.append(bytes(data[start : start + size]))
+            position = start + size + 4
+        encoded, crc = encode_variants(items)
+        check_crc(stored, self.crc, crc)
+        if encoded != data:
+            raise damaged(stored, "the checksum of one of its items is wrong")
+        return np.array(items, object).reshape(self.shape)
+
+
+def encode_variants(items: list[bytes]) -> tuple[bytes, int]:
+    """The stored form of a variant tensor, and its checksum."""
+    parts, crc = [], 0
+    for item in items:
+        crc = crc32c(item, crc32c(struct.pack("<Q", len(item)), crc))
+        parts += [wire.encode_varint(len(item)), item, struct.pack("<I", mask(crc))]
+        crc = crc32c(parts[-1], crc)
+    return b"".join(parts), crc
 
 
 def encode_strings(strings: list[bytes]) -> tuple[bytes, int]:

@@ -6,10 +6,11 @@ from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING
 from weightpack._core.errors import UnsupportedError, UsageError, some
+from weightpack._dialects.objects import VARIANT
 from weightpack._formats.foreign.tensorflow import (
     bundle,
+    graph_repair,
     messages,
-    object_graph,
     record,
     state_file,
     table,
@@ -31,8 +32,8 @@ def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
     if not options.overwrite and (taken := [index] if index.is_file() else rivals):
         raise taken[0].already_exists()
     state = state_file.StateFile.in_folder(prefix.parent)
-    object_graph.warn_if_stale(contents, prefix)
-    facts = record.encode(contents)
+    contents = graph_repair.with_true_graph(contents, prefix)
+    facts = record.encode(contents, prefix.name)
     earlier = rivals + bundle.data_files(prefix)
     if index.is_file() and data.is_file():
         _replace(contents, facts, prefix, earlier)
@@ -41,7 +42,8 @@ def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
     for file in earlier:
         if file.name != data.name:
             file.remove()
-    state.add(prefix.name)
+    if state.is_continued_by(prefix.name, may_go_back=contents.format == "memory"):
+        state.add(prefix.name)
 
 
 def _commit(
@@ -95,15 +97,17 @@ def _replace(
 
 def _write_tensor(name: str, contents: Contents, sink: Sink) -> tuple[bytes, bytes]:
     tensor, offset = contents.tensors[name], sink.position
+    is_variant = tensor.dtype is STRING and contents.note(name).kind == VARIANT.kind
     if tensor.dtype is STRING:
         payload_size(name, tensor)
-        data, crc = bundle.encode_strings(tensor.read().ravel().tolist())
+        encode = bundle.encode_variants if is_variant else bundle.encode_strings
+        data, crc = encode(tensor.read().ravel().tolist())
         sink.write(data)
     else:
         crc = pour(tensor, sink)
     entry: Any = messages.new(
         "BundleEntry",
-        dtype=messages.DTYPE_NUMBERS[tensor.dtype],
+        dtype=messages.VARIANT if is_variant else messages.DTYPE_NUMBERS[tensor.dtype],
         shape={"dim": [{"size": size} for size in tensor.shape]},
         offset=offset,
         size=sink.position - offset,

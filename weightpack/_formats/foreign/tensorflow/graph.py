@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, DType, Shape
-from weightpack._core.errors import DamagedError, WeightpackError, damaged, some, warn
+from weightpack._core.errors import DamagedError, UnsupportedError, damaged, some, warn
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats.foreign.tensorflow import messages, tensor_proto, wire
 from weightpack._storage import File, Location
@@ -19,6 +18,9 @@ _KEY, _VALUE, _TENSOR = 1, 2, 8
 _FUNCTION, _SIGNATURE, _BODY = 1, 1, 3
 _META_GRAPHS, _GRAPH_DEF = 2, 2
 _LARGE_CONSTANT_BYTES = 4096
+_INITIAL = re.compile(r"/(Initializer/|initial_value$)")
+# The attribute `value`, holding a tensor that has axes and is not of int32, string or int64.
+_HAS_ARRAY = re.compile(rb"(?s)\x0a\x05value\x12.{1,5}\x42.{1,5}\x08[^\x03\x07\x09]\x12[^\x00]")
 
 
 class _Constant(Tensor):
@@ -66,26 +68,26 @@ def read_saved_model(file: File) -> Contents | None:
     return contents if any(map(_could_be_weight, contents.tensors.values())) else None
 
 
-def warn_of_constants(location: Location) -> None:
-    """Warns if a SavedModel with variables also has weights as constants in its graph."""
-    with suppress(WeightpackError):  # the variables can be read without it
-        file = location.open(hold=False)
+def constant_weights(location: Location) -> dict[str, Tensor]:
+    """The weights that a SavedModel with variables has in its graph.
+
+    Every graph has small constants, such as a scale. They count only beside a large one.
+    """
+    file = location.open(hold=False)
+    try:
         graph = wire.one(wire.one(_whole(file), _META_GRAPHS, file), _GRAPH_DEF, file)
-        nodes = (node for _, node in _nodes(graph, file) if len(node) >= _LARGE_CONSTANT_BYTES)
-        constants = {
-            messages.text(wire.one(n, _NAME, file)): n
-            for n in nodes
-            if bytes(wire.one(n, _OP, file)) == b"Const"
-        }
-        tensors = {name: _constant(node, name, file) for name, node in constants.items()}
-        if large := [
-            name for name, tensor in tensors.items() if tensor and _could_be_weight(tensor)
-        ]:
-            warn(
-                f"{file} holds large constants, which are left out: {some(large)}. To get them, "
-                "freeze the model in TensorFlow (convert_variables_to_constants_v2), and open the "
-                "graph that it gives."
-            )
+        nodes = [each for each in _nodes(graph, file, _HAS_ARRAY) if _HAS_ARRAY.search(each[1])]
+    except DamagedError:  # the variables can be read without it
+        return {}
+    tensors, has_large = {}, False
+    for scope, node in nodes if any(len(n) >= _LARGE_CONSTANT_BYTES for _, n in nodes) else ():
+        name = scope + messages.text(wire.one(node, _NAME, file))
+        is_wanted = bytes(wire.one(node, _OP, file)) == b"Const" and not _INITIAL.search(name)
+        if is_wanted and (tensor := _constant(node, name, file)) and _could_be_weight(tensor):
+            tensors[name] = tensor
+            has_large |= len(node) >= _LARGE_CONSTANT_BYTES
+    limits.check_expansion(file, sum(each.nbytes for each in tensors.values()), file.size)
+    return tensors if has_large else {}
 
 
 def _whole(file: File) -> memoryview:
@@ -95,11 +97,15 @@ def _whole(file: File) -> memoryview:
 
 def _constants(graph: memoryview, file: File) -> Contents:
     tensors: dict[str, Tensor] = {}
-    variables = []
+    variables, was_frozen = [], False
     for scope, node in _nodes(graph, file):
         name, op = scope + messages.text(wire.one(node, _NAME, file)), wire.one(node, _OP, file)
         if op in _VARIABLE_OPS:
             variables.append(name)
+        if bytes(op) == b"Identity":  # freezing leaves the op that read a variable
+            was_frozen |= name.endswith("/ReadVariableOp") or (
+                name.endswith("/read") and name.removesuffix("/read") in tensors
+            )
         tensor = _constant(node, name, file) if bytes(op) == b"Const" else None
         # The bodies of loops and branches are full of axes and counters that nobody wants.
         if tensor is not None and (not scope or _could_be_weight(tensor)):
@@ -108,18 +114,25 @@ def _constants(graph: memoryview, file: File) -> Contents:
             tensors[name] = tensor
     contents = Contents(tensors, origin=str(file), format="frozen graph", layout="tf")
     limits.check_expansion(file, contents.nbytes, file.size)
-    if variables:
-        warn(
+    if variables and not was_frozen:
+        raise UnsupportedError(
             f"{file} is not frozen: the values of its variables {some(variables)} are not in the "
-            "file. Convert the checkpoint that goes with it."
+            "file. Give the path of the checkpoint that goes with it."
         )
+    if variables:  # a streaming model keeps its state in variables
+        warn(f"{file} is frozen but for {some(variables)}, whose values are not in the file.")
     return contents
 
 
-def _nodes(graph: memoryview, file: File) -> Iterator[tuple[str, memoryview]]:
+def _nodes(
+    graph: memoryview, file: File, sign: re.Pattern[bytes] | None = None
+) -> Iterator[tuple[str, memoryview]]:
+    """Each node with its scope. A function that lacks the `sign` is passed over unparsed."""
     for node in wire.every(graph, _NODE, file):
         yield "", node
     for function in wire.every(wire.one(graph, _LIBRARY, file), _FUNCTION, file):
+        if sign and not sign.search(function):
+            continue
         name = messages.text(wire.one(wire.one(function, _SIGNATURE, file), _NAME, file))
         limits.check(file, "the length of a name", len(name), limits.NAME_CHARACTERS)
         for node in wire.every(function, _BODY, file):

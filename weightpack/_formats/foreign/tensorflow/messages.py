@@ -43,7 +43,8 @@ DTYPES = {
     if name in dtypes.BY_NAME
 }
 DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
-_HANDLES = (20, 21)  # resource and variant
+VARIANT = 21
+_HANDLES = (20, VARIANT)  # 20 is a resource
 _REFERENCE = 100
 
 

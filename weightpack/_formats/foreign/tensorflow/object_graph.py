@@ -1,8 +1,10 @@
 """The graph of Python objects that `tf.train.Checkpoint` stores beside their variables."""
 
+from typing import Any
+
 from weightpack._core.contents import STATE, Contents
 from weightpack._core.dtypes import STRING
-from weightpack._core.errors import DamagedError, damaged, some, warn
+from weightpack._core.errors import DamagedError, damaged, warn
 from weightpack._dialects import objects
 from weightpack._formats.foreign.tensorflow import messages
 
@@ -10,7 +12,7 @@ KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 _VARIABLE = b"VARIABLE_VALUE"
 _ATTRIBUTES = "/.ATTRIBUTES/"
-_BOOKKEEPING = ("/OBJECT_CONFIG_JSON", "/ITERATOR_STATE")
+_BOOKKEEPING = "/OBJECT_CONFIG_JSON"
 
 
 def annotate(contents: Contents) -> None:
@@ -27,34 +29,26 @@ def annotate(contents: Contents) -> None:
         else:
             node.shape = contents.tensors[node.key].shape
     if nodes:
-        contents.notes = objects.Graph(nodes[0]).notes() | contents.notes
+        found = objects.Graph(nodes[0]).notes()
+        contents.notes = found | contents.notes
+        for name, note in found.items():
+            if contents.notes[name] == objects.VARIANT:
+                contents.notes[name] = objects.VARIANT._replace(address=note.address)
     contents.notes[KEY] = STATE
     for name in contents.tensors:
         if name.endswith(_BOOKKEEPING):
             contents.notes[name] = STATE
 
 
-def warn_if_stale(contents: Contents, destination: object) -> None:
-    if KEY in contents.tensors:
-        keys = (node.key for node in _nodes(contents))
-        if absent := [key for key in keys if key is not None and key not in contents.tensors]:
-            warn(
-                f"{destination}: its object graph names {some(absent)}, which were renamed or left "
-                "out, so tf.train.Checkpoint can't restore those. weightpack.tf.restore can."
-            )
-    elif any(_ATTRIBUTES in name for name in contents.tensors):
-        warn(
-            f"{destination}: its keys are object-style, but the object graph is gone, so "
-            f"tf.train.Checkpoint will restore nothing from it. Keep {KEY}, or use "
-            "weightpack.tf.restore."
-        )
-
-
-def _nodes(contents: Contents) -> list[objects.Node]:
+def parsed(contents: Contents) -> Any:
     tensor, where = contents.tensors[KEY], f"{contents.origin}: tensor {KEY!r}"
     if tensor.dtype is not STRING or tensor.shape:
         raise damaged(where, f"expected one string, found {tensor.describe()}")
-    graph = messages.parse("ObjectGraph", tensor.read().item(), where)
+    return messages.parse("ObjectGraph", tensor.read().item(), where)
+
+
+def _nodes(contents: Contents) -> list[objects.Node]:
+    graph, where = parsed(contents), f"{contents.origin}: tensor {KEY!r}"
     nodes = [objects.Node() for _ in graph.nodes]
 
     def node_at(number: int) -> objects.Node:
@@ -91,7 +85,7 @@ def _attributes(
     added = []
     for key in contents.tensors:
         start = key.rfind(_ATTRIBUTES)
-        if start < 0 or key.endswith((*_BOOKKEEPING, f"/{_VARIABLE.decode()}")):
+        if start < 0 or key.endswith((_BOOKKEEPING, f"/{_VARIABLE.decode()}")):
             continue
         if end := next((end for end in range(len(key), start, -1) if key[:end] in owners), None):
             owner, name = owners[key[:end]]

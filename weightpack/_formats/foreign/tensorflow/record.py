@@ -5,21 +5,29 @@ TensorFlow skips a protobuf field that it doesn't know, and the index's checksum
 """
 
 import json
+import re
 
 from weightpack._core import limits, plain_json
 from weightpack._core.contents import WEIGHT, Contents
 from weightpack._core.errors import damaged
+from weightpack._dialects.objects import VARIANT
 from weightpack._formats import header
 from weightpack._formats.foreign.tensorflow.roles import add_roles
 
+_NUMBERED = re.compile(r"-[0-9]+$")
 
-def encode(contents: Contents) -> bytes | None:
+
+def encode(contents: Contents, name: str) -> bytes | None:
     """The record's bytes. None if a reader would infer the same facts without it."""
-    if contents.layout == "tf" and not contents.hyperparameters and _is_inferred(contents):
+    step = None if _shows_step(contents, name) else contents.step
+    is_bare = step is None and not contents.hyperparameters and not contents.metadata
+    if contents.layout == "tf" and is_bare and _is_inferred(contents):
         return None
     notes = {name: note for name in contents.tensors if (note := contents.note(name)) != WEIGHT}
     fields = {
         "layout": contents.layout,
+        "step": step,
+        "metadata": plain_json.pack(contents.metadata),
         "hyperparameters": plain_json.pack(contents.hyperparameters),
         "tensors": [{"name": name, **header.note_fields(note)} for name, note in notes.items()],
     }
@@ -42,9 +50,23 @@ def apply(data: bytes, contents: Contents, index: object) -> None:
     contents.has_record = True
     contents.layout = header.layout_in(fields)
     contents.hyperparameters = header.hyperparameters_in(fields, where)
+    step, metadata = fields.get("step"), fields.get("metadata", {})
+    if not (step is None or type(step) is int) or not isinstance(metadata, dict):
+        raise damaged(where, "expected a whole number as its step, and an object as its metadata")
+    contents.metadata = plain_json.unpack(metadata, where)
+    contents.step = None if _NUMBERED.search(str(index).removesuffix(".index")) else step
+
+
+def _shows_step(contents: Contents, name: str) -> bool:
+    """Whether a reader will take the step from the checkpoint's name, or find it in a counter."""
+    counters = [n for n, note in contents.notes.items() if note.quantity == "global_step"]
+    if _NUMBERED.search(name) or len(counters) != 1:
+        return bool(_NUMBERED.search(name))
+    return bool(contents.tensors[counters[0]].read().ravel().tolist() == [contents.step])
 
 
 def _is_inferred(contents: Contents) -> bool:
     as_read = Contents(dict(sorted(contents.tensors.items())), origin=contents.origin)
+    as_read.notes = {n: VARIANT for n, note in contents.notes.items() if note.kind == VARIANT.kind}
     add_roles(as_read)
     return all(as_read.note(name) == contents.note(name) for name in contents.tensors)

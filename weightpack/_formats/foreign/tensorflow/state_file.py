@@ -13,6 +13,8 @@ NAME = "checkpoint"
 
 _START = re.compile(rb"(\xef\xbb\xbf)?\s*(#.*\s+)*(all_)?model_checkpoint_paths?\s*:")
 _SHARD_GLOB = re.compile(r"-\?{5}-of-\d{5}$")
+_STEP = re.compile(r"(.*?)(?:-([0-9]{1,18}))?", re.DOTALL)
+_OF_A_RUN = re.compile(r"(.*-[0-9]+)\.index|(step-[0-9]+)(?:\.npz|\.h5)?")
 
 
 def matches(head: bytes) -> bool:
@@ -53,6 +55,19 @@ class StateFile:
     def latest(self) -> str:
         """The latest checkpoint's path as recorded, which may be a path on another machine."""
         return messages.text(self._state.model_checkpoint_path)
+
+    def is_continued_by(self, name: str, may_go_back: bool) -> bool:
+        """Whether a new checkpoint is the folder's latest, and not an export beside a run.
+
+        A live training `may_go_back` to a lower step. A conversion of an old step does not.
+        """
+        series, step = _numbered(name)
+        names, latest = self._location.parent.names() or [], base_name(self.latest)
+        if latest and (latest != self.latest or any(each.startswith(latest) for each in names)):
+            theirs, their_step = _numbered(latest)
+            return theirs == series and (may_go_back or step >= their_step)
+        steps = (match[1] or match[2] for match in map(_OF_A_RUN.fullmatch, names) if match)
+        return all(_numbered(each)[0] == series for each in steps)
 
     def add(self, name: str) -> None:
         import time
@@ -114,6 +129,12 @@ class StateFile:
 
         with self._location.commit_file(replace=True) as sink:
             sink.write(text_format.MessageToString(self._state).encode())
+
+
+def _numbered(name: str) -> tuple[str, int]:
+    """A checkpoint's series, which is its name up to any step, and that step."""
+    series, step = _STEP.fullmatch(name).groups()  # type: ignore[union-attr]
+    return (f"{series}-", int(step)) if step else (series, 0)
 
 
 def base_name(recorded: str) -> str:
