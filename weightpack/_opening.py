@@ -12,7 +12,7 @@ from weightpack import names
 from weightpack._archive import Archive, Source
 from weightpack._core import layouts, provenance, readers, state_dicts
 from weightpack._core.arrays import as_tensor
-from weightpack._core.contents import WEIGHT, Contents, Layout, Note
+from weightpack._core.contents import STATE, WEIGHT, Contents, Layout, Note
 from weightpack._core.errors import UsageError
 from weightpack._core.provenance import Provenance
 from weightpack._edits.merge import merge
@@ -126,6 +126,8 @@ def contents_of(tensors: Mapping[str, Any]) -> Contents:
     others = contents.tensors.keys() - loaded.keys() - nested.keys() - known.keys()
     is_by_hand = any(len(contents.tensors[name].shape) > 1 for name in others)
     known |= _inherit(contents, nested if is_by_hand else loaded | nested)
+    for name in state_dicts.training_state(contents.tensors):
+        contents.notes.setdefault(name, STATE)
     add_roles(contents)
     if len(shared := set(known.values())) == 1:
         # An epoch or a list of losses beside a model has no axes to order.

@@ -3,7 +3,7 @@ import copy
 import models
 import numpy as np
 import pytest
-from helpers import assert_same, random, refused, warns
+from helpers import assert_same, random, refused
 
 import weightpack as wp
 
@@ -219,5 +219,4 @@ def test_state_follows_a_rename_and_is_never_dropped_silently():
         wp.torch.restore(wp.edit(saved, exclude="optimizer/*"), wrapped, optimizer)
     with refused("trains none"):
         wp.torch.restore(saved, wrapped, other)
-    with warns("2 parameters outside"):
-        wp.torch.capture(module[0], other)
+    assert "outside_the_module.optimizer_1" in wp.torch.capture(module[0], other)

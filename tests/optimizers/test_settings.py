@@ -139,8 +139,9 @@ def test_amsgrad_goes_to_and_from_optax(into_optax):
     source, target = pair if into_optax else pair[::-1]
     source.step([np.full_like(weight, 50) for weight in source.weights()])
     source.train()
-    with warns("maximum after the bias correction"):
+    with refused("maximum after the bias correction"):
         target.restore(source.capture())
+    target.restore(source.capture(), hyperparameters=False)
     assert_goes_on_alike(source, target, steps=1)
 
 

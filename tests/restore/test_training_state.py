@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 import numpy as np
 import pytest
-from helpers import refused, warns
+from helpers import refused
 
 import weightpack as wp
 
@@ -77,7 +77,7 @@ def test_a_resumed_loop_ends_with_the_same_bits(scheduler, tmp_path):
 
 def test_what_a_resume_leaves_behind_is_named():
     saved = Loop(0).train(3).capture()
-    with warns("also holds the state of 'scheduler'"):
+    with refused("also holds the state of 'scaler'"):
         Loop(1).restore(saved, extra=None)
     changed = Loop(1).restore(saved).changed
     assert changed["AdamW#1/learning_rate"] == pytest.approx((0.02, 0.002))

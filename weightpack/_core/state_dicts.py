@@ -1,7 +1,7 @@
-"""Recognises what a PyTorch module's `state_dict()` returns, without importing PyTorch."""
+"""Recognises what a PyTorch module's `state_dict()` returns, and a Flax TrainState, by sight."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from weightpack._core import trees
@@ -11,6 +11,13 @@ from weightpack._core.contents import Layout
 def is_state_dict(value: Any) -> bool:
     """Whether it came from `state_dict()`, and so has `_metadata`. A plain copy does not."""
     return isinstance(value, dict) and isinstance(getattr(value, "_metadata", None), Mapping)
+
+
+def training_state(names: Collection[str]) -> set[str]:
+    """The names under an `opt_state`, as in Flax's TrainState, and the `step` beside it."""
+    places = {name: f"/{name}".partition("/opt_state/") for name in names}
+    steps = {f"{before}/step"[1:] for before, found, _ in places.values() if found}
+    return {name for name, (_, found, _) in places.items() if found or name in steps}
 
 
 def with_packed_extras(state: Any) -> Any:

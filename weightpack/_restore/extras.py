@@ -4,10 +4,11 @@ Each object's state is one tensor of packed values, called `extra/<name>`.
 """
 
 import inspect
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,21 @@ import numpy as np
 from weightpack._core import trees
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import Contents, Note
-from weightpack._core.errors import UnsupportedError, UsageError, some, warn
+from weightpack._core.errors import UnsupportedError, UsageError, warn
 from weightpack._restore.options import Extra
 from weightpack._restore.plan import Plan
 
-_PREFIX, _QUANTITY = "extra/", "object"
-_WAY_OUT = "Leave it out of extra=."
+PREFIX, _QUANTITY = "extra/", "object"
+WAY_OUT = "Leave it out of extra=."
 _GIVEN_BY_FIT = ("model", "_model", "params", "validation_data")
+
+
+class Filling(NamedTuple):
+    """A live object, and the state that it is to get."""
+
+    name: str
+    item: Any
+    state: Any
 
 
 class _Access(NamedTuple):
@@ -151,72 +160,68 @@ def checked(extra: Extra | None) -> Extra:
     ):
         raise UsageError(f"Expected a dict of objects by name as `extra`, found {extra!r:.60}.")
     for name, item in (extra or {}).items():
-        _access(item, name)
+        if item is not None:  # which stands for a saved state that the caller does without
+            _access(item, name)
     return extra or {}
 
 
-def _kind(item: Any) -> str:
+def kind_of(item: Any) -> str:
     return _access(item).kind or type(item).__name__
 
 
 def captured(snapshot: Contents, extra: Extra | None) -> Contents:
     tensors, notes = dict(snapshot.tensors), dict(snapshot.notes)
     for name, item in checked(extra).items():
-        if _PREFIX + name in tensors:
-            raise UsageError(f"The model has a tensor {_PREFIX + name!r}. Rename extra[{name!r}].")
-        tensors[_PREFIX + name] = trees.pack(state_of(item), f"extra[{name!r}]")
-        notes[_PREFIX + name] = Note("state", quantity=_QUANTITY, kind=_kind(item))
+        if item is None:
+            continue
+        if PREFIX + name in tensors:
+            raise UsageError(f"The model has a tensor {PREFIX + name!r}. Rename extra[{name!r}].")
+        tensors[PREFIX + name] = trees.pack(state_of(item), f"extra[{name!r}]")
+        notes[PREFIX + name] = Note("state", quantity=_QUANTITY, kind=kind_of(item))
     return replace(snapshot, tensors=tensors, notes=notes)
 
 
-def plan_extras(plan: Plan) -> dict[str, Any]:
-    """The saved state for each of the caller's objects that has one."""
-    source, extra = plan.source.stored, checked(plan.options.extra)
-    saved = [n.removeprefix(_PREFIX) for n, note in source.notes.items() if _is_extra(n, note)]
-    states = {}
-    for name, item in extra.items():
-        kind, tensor = _kind(item), _PREFIX + name
-        if name not in saved:
-            problem = f"has no extra {name!r}" + (f", only {some(saved)}" if saved else "")
-        elif (found := source.note(tensor).kind or kind) != kind:
-            problem = f"has the state of a {found} as extra {name!r}, and this is a {kind}"
-        else:
-            states[name] = trees.unpack(source.tensors[tensor].read(), source.origin)
-            plan.record("loaded", tensor, kind)
-            continue
-        plan.record("mismatched" if name in saved else "missing", tensor, kind)
-        plan.object(f"{source.origin} {problem}", _WAY_OUT, "It stays as it is.")
-    is_resume = bool(plan.target.optimizers) and not plan.options.reset_optimizer
-    if is_resume and (unasked := [name for name in saved if name not in extra]):
-        plan.warnings.append(
-            f"{source.origin} also holds the state of {some(unasked)}. "
-            "Pass those objects in extra= to go on exactly as before."
-        )
-    return states
+def kinds_in(source: Contents) -> dict[str, str | None]:
+    """The kind of each object whose state a capture holds, by its name."""
+    return {
+        name.removeprefix(PREFIX): note.kind
+        for name, note in source.notes.items()
+        if name.startswith(PREFIX) and note.quantity == _QUANTITY
+    }
 
 
-def assign(plan: Plan, states: dict[str, Any]) -> None:
+def unlisted(schedulers: Iterable[Any], extra: Extra | None) -> list[Any]:
+    listed = set(map(id, checked(extra).values()))
+    return [each for each in schedulers if id(each) not in listed]
+
+
+def with_schedulers(extra: Extra | None, schedulers: Iterable[Any]) -> Extra:
+    """The caller's objects, and the schedulers that are not among them."""
+    found = dict(checked(extra))
+    if found.get("scheduler", True) is not None:
+        for scheduler in unlisted(schedulers, extra):
+            names = (f"scheduler_{number}" if number else "scheduler" for number in count())
+            found[next(name for name in names if name not in found)] = scheduler
+    return found
+
+
+def assign(plan: Plan, fillings: Iterable[Filling], undo_all: ExitStack) -> None:
     """Gives each object its state, once all else is known to fit.
 
-    Only an object knows whether a state fits it. If one rejects its own, a strict restore gives
-    them all back what they had.
+    Only an object knows whether a state fits it. So `undo_all` can give each back what it had.
     """
-    with ExitStack() as undo_all:
-        for name, state in states.items():
-            item, undo = checked(plan.options.extra)[name], ExitStack()
-            undo.callback(
-                _put_back,
-                item,
-                trees.unpack(trees.pack(state_of(item), name).read(), name),
-                set(getattr(item, "__dict__", ())),
-            )
-            try:
-                set_state(item, state)
-            except Exception as error:
-                undo.close()
-                _reject(plan, name, error)
-            undo_all.push(undo)
-        undo_all.pop_all()
+    for name, item, state in fillings:
+        undo = undo_all.enter_context(ExitStack())
+        undo.callback(_put_back, item, _copy_of_state(item), set(getattr(item, "__dict__", ())))
+        try:
+            set_state(item, state)
+        except Exception as error:
+            undo.close()
+            _reject(plan, name, kind_of(item), error)
+
+
+def _copy_of_state(item: Any) -> Any:
+    return trees.unpack(trees.pack(state_of(item), kind_of(item)).read(), kind_of(item))
 
 
 def _put_back(item: Any, state: Any, attributes: set[str]) -> None:
@@ -225,15 +230,10 @@ def _put_back(item: Any, state: Any, attributes: set[str]) -> None:
         del vars(item)[added]
 
 
-def _reject(plan: Plan, name: str, error: Exception) -> None:
-    kind = _kind(checked(plan.options.extra)[name])
-    plan.report.loaded.remove(_PREFIX + name)
-    plan.record("mismatched", _PREFIX + name, kind)
+def _reject(plan: Plan, name: str, kind: str, error: Exception) -> None:
+    plan.report.loaded.remove(PREFIX + name)
+    plan.record("mismatched", PREFIX + name, kind)
     cause = f"{plan.source.origin} has a state as extra {name!r} that this {kind} rejects"
     if plan.strict:
-        raise plan.refusal(f"{cause} ({error!s:.200}). {_WAY_OUT}") from error
+        raise plan.refusal(f"{cause} ({error!s:.200}). {WAY_OUT}") from error
     warn(f"{cause} ({error!s:.200}). It stays as it is.")
-
-
-def _is_extra(name: str, note: Note) -> bool:
-    return name.startswith(_PREFIX) and note.quantity == _QUANTITY

@@ -1,8 +1,10 @@
 """The steps of a restore, the same for every framework."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 from weightpack._archive import Source as Given
+from weightpack._core.contents import Contents
 from weightpack._core.errors import WeightpackError, some
 from weightpack._dialects.following import is_from_store
 from weightpack._dialects.following.places import Places
@@ -17,6 +19,7 @@ from weightpack._restore import (
     matching,
     renames,
     resume,
+    saved_extras,
     weights,
 )
 from weightpack._restore.options import Options
@@ -26,26 +29,35 @@ from weightpack._restore.target import Changes, Target
 
 
 def restore(given: Given, target: Target, options: Options) -> Report:
-    with opened(given, options.storage_options) as contents:
-        source, misspelt = renames.described(contents, target, options.rename, options.layout)
-        plan = Plan(source, target, options)
-        if misspelt:
-            plan.object(
-                f"{source.origin}: there is nothing to rename from {some(misspelt)}",
-                "A rename matches whole leading components, and the names are "
-                f"{some(source.stored.tensors)}.",
-                "So that rename does nothing.",
-            )
-        _plan_model(plan)
-        states = extras.plan_extras(plan)
-        report = plan.settle()
-        extras.assign(plan, states)
-        notes = source.contents.note
+    with ExitStack() as files:
+        with ExitStack() as undo:
+            with target.agreement():
+                contents = files.enter_context(opened(given, options.storage_options))
+                plan = _new_plan(contents, target, options)
+                _plan_model(plan)
+                fillings = saved_extras.plan_extras(plan)
+                report = plan.settle()
+                extras.assign(plan, fillings, undo)
+            undo.pop_all()
+        notes = plan.source.contents.note
         from_store = {n for n, v in plan.recipes.items() if is_from_store(notes(v.sources[0]))}
         resets = [name for name in report.reset if name not in plan.implied]
         changes = Changes(plan.values, resets, from_store, plan.hyperparameters, contents.is_local)
         plan.target.assign(changes)
     return report
+
+
+def _new_plan(contents: Contents, target: Target, options: Options) -> Plan:
+    source, misspelt = renames.described(contents, target, options.rename, options.layout)
+    plan = Plan(source, target, options)
+    if misspelt:
+        plan.object(
+            f"{source.origin}: there is nothing to rename from {some(misspelt)}",
+            "A rename matches whole leading components, and the names are "
+            f"{some(source.stored.tensors)}.",
+            "So that rename does nothing.",
+        )
+    return plan
 
 
 def _plan_model(plan: Plan) -> None:
@@ -58,6 +70,8 @@ def _plan_model(plan: Plan) -> None:
     fillings = axes.fillings(source, matched.pairs, options)
     weights.plan_weights(plan, matched, fillings)
     accounting.check(plan)
+    _check_extra_state(plan)
+    plan.hints += filter(None, map(plan.target.hints.get, plan.report.missing))
     mapping.record(plan, fillings)
     will_refuse = plan.strict or not plan.values
     if options.match != "infer" and plan.report.missing and will_refuse:
@@ -65,6 +79,20 @@ def _plan_model(plan: Plan) -> None:
         if _could_be_inferred(plan, matched):
             plan.hints.append('With match="infer", all its layers would find their places.')
     resume.plan_training(plan, matched.tensors)
+
+
+def _check_extra_state(plan: Plan) -> None:
+    """Only another framework's weights may lack a PyTorch module's extra state."""
+    lacking = [
+        n for n in plan.target.optional if n.endswith("_extra_state") and n not in plan.values
+    ]
+    if lacking and plan.strict and plan.source.contents.layout == "torch":
+        plan.object(
+            f"{plan.source.origin} has nothing that we can read for {some(lacking)}",
+            "Have get_extra_state return plain values and tensors, and save again. Or pass "
+            "strict=False to keep the module's own.",
+            "",
+        )
 
 
 def _could_be_inferred(plan: Plan, matched: matching.Matching) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -57,6 +58,10 @@ class Target(Model, ABC):
     """Variables that take a value of any shape."""
     optional: dict[str, str | None] = field(default_factory=dict)
     """Variables that a source may lack, with the warning to give then."""
+    hints: dict[str, str] = field(default_factory=dict)
+    """What a refusal is to say if the source lacks a variable."""
+    required: set[str] = field(default_factory=set)
+    """State of no optimizer that we know, which a resume can't do without all the same."""
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
     """What only an adapter knows of each optimizer, by the name that its tensors' notes use."""
     given: set[str] = field(default_factory=set)
@@ -82,6 +87,14 @@ class Target(Model, ABC):
         Weights of layers that never run are absent.
         """
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
+
+    def schedulers(self) -> list[Any]:
+        """The objects that set its optimizers' rates from outside."""
+        return []
+
+    def agreement(self) -> AbstractContextManager[None]:
+        """A block that fails in all the processes that share the model, if it does in one."""
+        return nullcontext()
 
     def described_optimizers(self) -> list[Optimizer]:
         """Each optimizer with its tensors and settings, also one that only a graph's slots show."""

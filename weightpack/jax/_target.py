@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from weightpack._core import state_dicts
 from weightpack._core.contents import STATE, Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
@@ -42,6 +43,7 @@ class Live(Target):
         known = set(bare)
         paths: dict[str, str] = {}
         modules = {}
+        training = state_dicts.training_state([leaf.path for leaf in tree.leaves])
         for leaf, written in zip(tree.leaves, bare, strict=True):
             path = _layers.respelled(written, known)
             name = leaf.path.removesuffix(written) + path
@@ -52,7 +54,9 @@ class Live(Target):
                 *(f"{c}/{p}" for c in _COLLECTIONS for p in (path, written)),
             )
             self.aliases[name] = [each for each in dict.fromkeys(spellings) if each != name]
-            if leaf.is_random_key or "rngs" in leaf.keys[:-1]:
+            if leaf.path in training:
+                self.required.add(name)
+            if leaf.is_random_key or "rngs" in leaf.keys[:-1] or name in self.required:
                 self.contents.notes[name] = STATE
                 continue
             paths[name], modules[name] = path, tree.modules.get("/".join(leaf.keys[:-1]))
@@ -141,6 +145,9 @@ class Live(Target):
 
         A state that no step has touched stays as it is, since only it knows its first values.
         """
+        counters = (self.leaves[name][1].value for name in resets & self.required)
+        if any(np.ndim(c) == 0 and np.asarray(c).dtype.kind in "iu" and c for c in counters):
+            raise UsageError("The opt_state must start afresh. Pass a new TrainState.")
         parts = []
         for trainer in self.trainers.values():
             own = [part for part in trainer.parts if part.name in resets]

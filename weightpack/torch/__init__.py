@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 from weightpack._archive import Archive, Source
@@ -24,6 +25,9 @@ __all__ = ["capture", "restore", "trace"]
 def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -> Archive:
     """Take a snapshot of a PyTorch module, and of its optimizer's state.
 
+    The optimizer's schedulers are included. With FSDP, FSDP2 or ZeRO, every process must call
+    this, and each gets the whole state.
+
     Args:
         module: A `torch.nn.Module`.
         optimizer: Its optimizer, or a list or dict of them.
@@ -34,6 +38,7 @@ def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -
 
     Raises:
         UsageError: An argument is not of a kind whose state can be captured.
+        UnsupportedError: Some of the state could only be pickled.
 
     Example:
         >>> import weightpack as wp
@@ -43,7 +48,10 @@ def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -
         >>> sorted(wp.load("model.npz"))
         ['bias', 'weight']
     """
-    return Archive(extras.captured(describe(module, optimizer).snapshot(), extra))
+    live = describe(module, optimizer)
+    with live.agreement() if live.spread.is_gathered else nullcontext():
+        extra = extras.with_schedulers(extra, live.schedulers())
+        return Archive(extras.captured(live.snapshot(), extra))
 
 
 def restore(
@@ -80,7 +88,8 @@ def restore(
         reset_optimizer: Set slots and step as at the start of training, whatever was saved.
         hyperparameters: Whether the optimizer takes the saved learning rate and other settings. By
             default it does, unless it is reset or `strict=False` leaves weights unloaded.
-        extra: The objects that `capture` got as `extra`, by name, to fill in place.
+        extra: Objects to fill in place, by their names in a capture or keys in a checkpoint. None
+            stands for a saved state that you do without.
         layout: "tf", "torch" or "flax": whose order of axes the source has, if it does not say.
         transforms: By a weight's name or a glob, a function from the stored array to its value, in
             place of the usual conversion. A second parameter gets the source's tensors.
@@ -108,7 +117,10 @@ def restore(
         ['bias', 'weight']
     """
     options = Options.among(locals())
-    return pipeline.restore(source, describe(module, optimizer), options)
+    live = describe(module, optimizer)
+    if reset_optimizer:  # a new training may bring a new temperature
+        live.optional |= dict.fromkeys(live.hints)
+    return pipeline.restore(source, live, options)
 
 
 def trace(module: Any, example: Any) -> Archive:

@@ -13,13 +13,14 @@ from weightpack._dialects.paths import group
 from weightpack._model.layers import STOCK, Layer, Settings
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _GATED = {"activation": "tanh", "recurrent_activation": "sigmoid"}
 _IMPLIED: dict[str | None, Settings] = {"lstm": _GATED, "gru": {**_GATED, "reset_after": True}}
 """What PyTorch has no attribute for, since it offers no choice."""
 
 
 def unwrapped_names(root: Any, names: Iterable[str]) -> dict[str, str]:
-    """Each name as it would be with no `DataParallel` or `torch.compile` at any depth."""
+    """Each name as it would be with no wrapper, such as `DataParallel`, at any depth."""
     modules = root.named_modules(remove_duplicate=False)
     wrappers = {path for path, module in modules if isinstance(module, _WRAPPERS)}
 
@@ -27,17 +28,24 @@ def unwrapped_names(root: Any, names: Iterable[str]) -> dict[str, str]:
         return ".".join(
             step
             for depth, step in enumerate(steps)
-            if step != "_orig_mod"
+            if step not in _WRAPPED
             and not (step == "module" and ".".join(steps[:depth]) in wrappers)
         )
 
     return {name: unwrapped(name.split(".")) for name in names}
 
 
-def layers_of(root: Any, tensors: Mapping[str, Tensor]) -> list[Layer]:
+def modules_by_path(root: Any) -> dict[str, Any]:
+    """Each module by its unwrapped name, which a wrapper leaves to what it wraps."""
     modules = dict(root.named_modules(remove_duplicate=False))
-    layers = group(unwrapped_names(root, tensors).items(), tensors, lambda name: False, "torch")
-    described = (_described(modules.get(each.first.rpartition(".")[0])) for each in layers.values())
+    return {plain: modules[path] for path, plain in unwrapped_names(root, modules).items()}
+
+
+def layers_of(root: Any, tensors: Mapping[str, Tensor]) -> list[Layer]:
+    modules, plain = modules_by_path(root), unwrapped_names(root, tensors)
+    layers = group(plain.items(), tensors, lambda name: False, "torch")
+    paths = (plain[each.first].rpartition(".")[0] for each in layers.values())
+    described = (_described(modules.get(path)) for path in paths)
     return [
         replace(layer, kind=kind, settings=settings)
         for layer, (kind, settings) in zip(layers.values(), described, strict=True)

@@ -34,6 +34,17 @@ def adjust(group: dict[str, Any], settings: Mapping[str, float]) -> None:
             group[keys.get(name, name)] = like(group.get(keys.get(name, name)), value)
 
 
+def on_device(state: dict[str, Any], parameter: Any, group: dict[str, Any]) -> dict[str, Any]:
+    moves_counters = group.get("capturable") or group.get("fused")
+    return {
+        key: value.to(parameter.device)
+        if torch.is_tensor(value)
+        and (value.shape == parameter.shape or value.ndim or moves_counters)
+        else value
+        for key, value in state.items()
+    }
+
+
 def first_states(optimizer: Any) -> dict[Any, State]:
     """Each parameter's state in a new optimizer. Most have none until their first step."""
     twin = _twin(optimizer, lambda parameter: parameter)

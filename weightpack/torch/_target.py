@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from weightpack._core import dtypes, threads, trees
 from weightpack._core.arrays import as_tensor, to_torch
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Array
-from weightpack._core.errors import UnsupportedError, UsageError, warn
+from weightpack._core.errors import UnsupportedError, UsageError, some
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.torch.groups import ADAM_WORDS, hyperparameters
 from weightpack._model.optimizers import families
@@ -23,7 +24,10 @@ from weightpack._model.optimizers.optimizer import Optimizer
 from weightpack._model.optimizers.settings import DECOUPLED
 from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Need, Target, named_optimizers
-from weightpack.torch import _layers, _optimizers, _running
+from weightpack.torch import _layers, _optimizers, _running, _schedulers
+from weightpack.torch._distributed import Spread
+
+_OUTSIDE = "outside_the_module"
 
 
 def _no_storage(name: str) -> UsageError:
@@ -38,8 +42,8 @@ class _Value(Computed):
             raise _no_storage(name)
         if hasattr(tensor, "device_mesh") or hasattr(tensor, "local_shards"):
             raise UnsupportedError(
-                f"{name!r} is sharded over processes. Restore into the module before you shard it, "
-                "and to save it, pass its full state dict to weightpack.save."
+                f"{name!r} is sharded in a way that we can't gather. Shard it with FSDP or "
+                "fully_shard, or restore into the module before you shard it."
             )
         dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is None or tensor.layout != torch.strided or tensor.is_quantized:
@@ -69,7 +73,9 @@ class _Trainer:
 @dataclass(kw_only=True)
 class Live(Target):
     module: Any
+    spread: Spread
     state: dict[str, Any]
+    """The module's values, and the parameters that an optimizer trains outside it."""
     trainers: dict[str, _Trainer] = field(default_factory=dict)
     packed: set[str] = field(default_factory=set)
     """Values that are no tensors."""
@@ -80,19 +86,16 @@ class Live(Target):
             self.contents.tensors[name] = (
                 _Value(value, name) if is_tensor else trees.pack(value, repr(name))
             )
-        except UnsupportedError as error:
+        except UnsupportedError:
             if is_tensor:
                 raise
-            self.unfillable.append(name)
-            return warn(f"Some state is left out: {error}")
+            return self.unfillable.append(name)
         if not is_tensor:
             self.packed.add(name)
         if not is_tensor or name.endswith("_extra_state"):
             self.flexible.add(name)
 
     def add_optimizer(self, optimizer: Any, prefix: str, name: str) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise UsageError(f"Expected a torch optimizer, found {type(optimizer).__name__}.")
         names = {id(value): name for name, value in reversed(self.state.items())}
         everything = list(_optimizers.parameters(optimizer))
         trained = {
@@ -101,13 +104,8 @@ class Live(Target):
             if id(parameter) in names
             and (parameter.requires_grad or optimizer.state.get(parameter))
         }
-        if not trained:
+        if all(name.startswith(_OUTSIDE) for name in trained):
             raise UsageError("The optimizer trains none of the module's parameters. Pass its own.")
-        if outside := sum(id(parameter) not in names for parameter, _ in everything):
-            warn(
-                f"The optimizer also trains {outside} parameters outside the module, whose state "
-                "is left out. To include them, put all the parts in one torch.nn.ModuleDict."
-            )
         classes = [base.__name__ for base in type(optimizer).__mro__]
         groups = [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
         settings = [hyperparameters(group) for group in optimizer.param_groups]
@@ -117,6 +115,7 @@ class Live(Target):
             name=name,
             kind=families.kind("torch", classes),
             parameters=groups,
+            trained=list(trained),
             is_live=True,
             bases=classes,
             adjustable={key for group in settings for key in group} - fixed,
@@ -162,7 +161,19 @@ class Live(Target):
             for weight, (parameter, _) in trainer.trained.items():
                 self._add_state(owner, weight, states.get(parameter, {}))
             self._add_counter(owner)
+        if self.unfillable:
+            raise UnsupportedError(
+                f"A capture would lose {some(self.unfillable)}, which only a pickle could store. "
+                "Have get_extra_state return plain values and tensors, and capture a model before "
+                "you quantize it. Or save it with torch.save."
+            )
         return super().snapshot()
+
+    def schedulers(self) -> list[Any]:
+        return _schedulers.driving(list(self.spread.optimizers.values()))
+
+    def agreement(self) -> AbstractContextManager[None]:
+        return self.spread.agreement() if self.spread.trains_together else nullcontext()
 
     def _add_counter(self, owner: str) -> None:
         """Merges the parameters' step counters if they agree, since other frameworks have one."""
@@ -203,8 +214,20 @@ class Live(Target):
         return live
 
     def assign(self, changes: Changes) -> None:
+        is_sharded = self.spread.is_sharded
+        copies = {
+            name: value.detach() if torch.is_tensor(value) else value
+            for name, value in self.state.items()
+            if is_sharded or name.startswith(_OUTSIDE)
+        }
+        loaded = {} if is_sharded else self.module.state_dict()
+        loaded.update(copies)
+        with self.agreement():
+            self._assign_whole(changes, loaded)
+        self.spread.scatter(loaded)
+
+    def _assign_whole(self, changes: Changes, loaded: dict[str, Any]) -> None:
         states: dict[tuple[str, str], dict[str, Any]] = {}
-        loaded = self.module.state_dict()
         in_place = {
             name: tensor
             for name, tensor in changes.values.items()
@@ -224,7 +247,8 @@ class Live(Target):
             else:
                 loaded[name].copy_(value)
         # Most values are in place by now. This lets hooks and caches hear of them.
-        if self.flexible or not all(map(_loads_plainly, self.module.modules())):
+        has_hooks = self.flexible or not all(map(_loads_plainly, self.module.modules()))
+        if has_hooks and not self.spread.is_sharded:
             self.module.load_state_dict(loaded, strict=False)
         for note in map(self.contents.note, changes.resets):
             states.pop((note.optimizer or "", note.variable or ""), None)
@@ -235,7 +259,9 @@ class Live(Target):
             for weight, (parameter, group) in trainer.trained.items():
                 trainer.optimizer.state.pop(parameter, None)
                 if state := states.get((owner, weight)) or firsts.get(parameter, {}):
-                    trainer.optimizer.state[parameter] = _on_device(state, parameter, group)
+                    trainer.optimizer.state[parameter] = _optimizers.on_device(
+                        state, parameter, group
+                    )
 
 
 def _is_plain_memory(value: Any) -> bool:
@@ -274,23 +300,29 @@ def _blank_like(tensor: Tensor, note: Note, parameter: Any) -> Any:
     return torch.zeros((), dtype=getattr(torch, tensor.dtype.name)).expand(shape)
 
 
-def _on_device(state: dict[str, Any], parameter: Any, group: dict[str, Any]) -> dict[str, Any]:
-    moves_counters = group.get("capturable") or group.get("fused")
-    return {
-        key: value.to(parameter.device)
-        if torch.is_tensor(value)
-        and (value.shape == parameter.shape or value.ndim or moves_counters)
-        else value
-        for key, value in state.items()
-    }
+def _outside(spread: Spread) -> dict[str, Any]:
+    """The parameters that are trained beside the module's, such as a loss's temperature."""
+    known = set(map(id, spread.state.values()))
+    found: dict[str, Any] = {}
+    for owner, optimizer in spread.stand_ins.items():
+        for parameter, _ in _optimizers.parameters(optimizer):
+            if id(parameter) not in known and parameter.requires_grad:
+                known.add(id(parameter))
+                found[f"{_OUTSIDE}.{owner}_{len(found)}"] = parameter
+    return found
 
 
 def describe(module: Any, optimizer: Any) -> Live:
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"Expected a torch.nn.Module, found {type(module).__name__}.")
-    state = module.state_dict(keep_vars=True)
-    live = Live(
-        contents=Contents({}, origin="the module", layout="torch"), module=module, state=state
+    spread = Spread(module, named_optimizers(optimizer))
+    outside = _outside(spread)
+    state, contents = spread.state | outside, Contents({}, origin="the module", layout="torch")
+    live = Live(contents=contents, module=module, spread=spread, state=state)
+    live.hints = dict.fromkeys(
+        outside,
+        "The optimizer also trains parameters outside the module. Put all the parts in one "
+        "torch.nn.ModuleDict, and restore into that.",
     )
     firsts: dict[Any, str] = {}
     for name, value in state.items():
@@ -315,6 +347,7 @@ def describe(module: Any, optimizer: Any) -> Live:
     live.aliases |= {name: [plain] for name, plain in unwrapped.items() if plain != name}
     live.layers = _layers.layers_of(module, live.contents.tensors)
     live.places = _running.places(module, live.contents.tensors)
-    for name, each in named_optimizers(optimizer).items():
-        live.add_optimizer(each, name, type(each).__name__ if each is optimizer else name)
+    for name, each in spread.stand_ins.items():
+        is_lone = spread.optimizers[name] is optimizer
+        live.add_optimizer(each, name, type(each).__name__ if is_lone else name)
     return live

@@ -63,7 +63,9 @@ def describe(
         owner = next((name[: m.start()] for m in inner if name[: m.start()] in owned), None)
         if owner is not None:
             owned[owner].append(name)
-        is_state = owner is not None or (_BOOKKEEPING.fullmatch(name) and not is_modules(name))
+        # Lightning keys its best scores by their files' paths, whose dots are no module's.
+        is_modules_own = is_modules(name) and "/best_k_models/" not in name
+        is_state = owner is not None or (_BOOKKEEPING.fullmatch(name) and not is_modules_own)
         contents.notes[name] = STATE if is_state else WEIGHT
     models = _models(contents, marks)
     passes = sum(len(_groups(plain)) for plain in optimizers.values())

@@ -8,7 +8,7 @@ from functools import cached_property
 from weightpack._core import trees
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import Contents, Note
-from weightpack._core.errors import UsageError, some, warn
+from weightpack._core.errors import UsageError, some
 from weightpack._model.optimizers import state
 from weightpack._model.optimizers.families import Family, Slot, family_of_kind
 from weightpack._model.optimizers.settings import (
@@ -37,6 +37,8 @@ class Optimizer:
     """For each group, the settings that are no tensors."""
     parameters: Sequence[Sequence[str | None]] = ()
     """Each group's weights in order, if its state goes by their numbers. None where unknown."""
+    trained: Collection[str] = ()
+    """The weights that a live one trains, where it says so even without state for them."""
     is_live: bool = False
     bases: Sequence[str] = ()
     """The names of a live one's class and base classes."""
@@ -186,6 +188,18 @@ class Optimizer:
             )
         return float(value)
 
+    def _betas(self, live: Settings) -> Settings:
+        return DEFAULT_BETAS | live | self.groups[0]
+
+    def _steps_by_powers(self, live: Settings) -> list[int | None]:
+        betas = self._betas(live)
+        return [state.steps_from_power(self.value(q), betas[b]) for q, b in state.POWERS.items()]
+
+    def has_other_betas(self, live: Settings) -> bool:
+        """Whether its beta powers show that it was not trained with the `live` betas."""
+        first, second = self._steps_by_powers(live)
+        return first is not None and second is not None and abs(first - second) > 1
+
     def steps_done(self, live: Settings) -> int | None:
         """The number of steps taken, from a counter or else from the beta powers.
 
@@ -200,19 +214,13 @@ class Optimizer:
             return round(step if theirs == ours else step // theirs * ours)
         if own := [n for n, note in self.notes.items() if note.quantity == "step"]:
             return round(max(map(self.scalar, own)))  # it has a counter for each weight
-        betas = DEFAULT_BETAS | live | self.groups[0]
-        powers = [self.value(quantity) for quantity in state.POWERS]
-        first, second = map(state.steps_from_power, powers, map(betas.__getitem__, DEFAULT_BETAS))
-        if first is not None and second is not None and abs(first - second) > 1:
-            second = first if self.value("global_step") == first else second
-            warn(
-                f"{self.contents.origin}: its beta powers don't fit beta_1={betas['beta_1']:g} and "
-                f"beta_2={betas['beta_2']:g}, so it was trained with others. Taking step {second}."
-            )
+        betas, (first, second) = self._betas(live), self._steps_by_powers(live)
+        if self.has_other_betas(live) and self.value("global_step") == first:
+            return first
         if second is not None:
             return second
         counted = self.value("global_step")
-        if powers[1] is None:
+        if self.value(list(state.POWERS)[1]) is None:
             return first if counted is None else round(counted)
         # The power has run down to zero, so the bias correction is 1, and any late step will do.
         least = state.steps_from_power(state.SMALLEST_NORMAL, betas["beta_2"]) or 0

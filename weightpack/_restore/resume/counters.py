@@ -25,6 +25,11 @@ def plan_state(
         if paired and takes_settings:
             plan.load(name, plan.source.value(paired))
         return
+    if name in plan.target.required:
+        if paired and not reset:
+            plan.load(name, plan.source.value(paired))
+            return
+        return start_afresh(plan, name, is_expected=reset)
     # A graph's beta powers and global step don't say which optimizer they belong to.
     match = resumed.get(note.optimizer) if note.optimizer else next(iter(resumed.values()), None)
     is_optimizers = note.optimizer is not None or note.quantity in POWERS

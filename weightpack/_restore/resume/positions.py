@@ -136,9 +136,12 @@ def _ties(
         for new, old in origins.items()
     ):
         return ties
-    if not saved.weights.keys().isdisjoint(ties.values()):
-        plan.warnings.append(
+    if not (plan.options.reset_optimizer or saved.weights.keys().isdisjoint(ties.values())):
+        plan.object(
             f"{plan.source.origin} numbers the parameters of {saved.name!r}, and the live "
-            "optimizer has them in another order. They are taken to be in the saved model's order."
+            "optimizer has them in another order",
+            "Restore it into the model that saved it, and use a capture of that. Or pass "
+            "strict=False, if the saved optimizer had them in its model's order.",
+            "They are taken to be in the saved model's order.",
         )
     return None

@@ -96,19 +96,25 @@ class Takeover:
             plan.report.changed |= changed
             if conflicts:
                 object_to_rule(plan, "; ".join(conflicts), "Make the optimizer as it was")
-            self._warn_of_new_schedule()
+            self._check_what_is_implied()
         elif found := [f"{k} was {b:g} and is {a:g}" for k, (a, b) in changed.items()] + conflicts:
             plan.warnings.append(
                 f"{plan.source.origin} fills only a part of the model, so the optimizer keeps its "
                 f"own settings: {'; '.join(found)}. Choose with hyperparameters=True or False."
             )
 
-    def _warn_of_new_schedule(self) -> None:
-        theirs, schedule = self.saved.groups[0], self._live.schedule
+    def _check_what_is_implied(self) -> None:
+        """Objects to differences that no setting states."""
+        saved, ours, schedule = self.saved, self._live.groups[0], self._live.schedule
+        theirs = saved.groups[0]
+        if "beta_2" in ours and "beta_2" not in theirs and saved.has_other_betas(ours):
+            difference = "its beta powers show other values of beta_1 and beta_2"
+            object_to_rule(self._plan, difference, "Give the optimizer the betas that it had")
         if schedule and RATE in theirs and not theirs.get(SCHEDULE):
-            rate = schedule(self.saved.steps_done({}) or self.saved.contents.step or 0)
+            rate = schedule(saved.steps_done({}) or saved.contents.step or 0)
             if abs(rate - theirs[RATE]) > 1e-3 * abs(rate):
-                self._plan.warnings.append(
-                    f"{self._plan.source.origin} has the learning rate {theirs[RATE]:g}, and the "
-                    f"live schedule goes on with {rate:g}."
+                difference = (
+                    f"it has the learning rate {theirs[RATE]:g}, and the live schedule goes on "
+                    f"with {rate:g}"
                 )
+                object_to_rule(self._plan, difference, "Give the optimizer the rate that it had")

@@ -121,10 +121,8 @@ def _with_live_bias(plan: Plan, match: Match, name: str, value: Value) -> Value:
     if not corrected or not power:
         return value
     if (correction := bias_correction(saved, live.settings(name))) < 0.99:
-        plan.warnings.append(
-            f"Of {saved} and {live}, one takes AMSGrad's maximum after the bias correction. The "
-            "next step is the same, and later ones can differ until that correction has faded."
-        )
+        difference = f"of {saved} and {live}, one takes AMSGrad's maximum after the bias correction"
+        object_to_rule(plan, difference, "Resume in the framework that saved it")
     return value.scaled(correction**power)
 
 
@@ -165,7 +163,10 @@ def _check_dropped_slots(plan: Plan, match: Match, values: Mapping[str, Value]) 
 
 def _check_biases(plan: Plan, match: Match) -> None:
     """Objects if one side trains two biases that are added: their sum moves twice as far."""
-    recipes = {w: plan.recipes[w] for w in match.live.weights if w in plan.recipes}
+    saved, live = match.saved, match.live
+    # Plain SGD keeps nothing that shows which weights it trains.
+    trained = live.trained or (plan.recipes if live.is_stateless else live.weights)
+    recipes = {w: plan.recipes[w] for w in trained if w in plan.recipes}
     if second := [weight for weight, recipe in recipes.items() if recipe.is_second_bias]:
         difference = "it trains one bias in a recurrent layer, and this one trains two biases"
         object_to_rule(plan, difference, f"Set requires_grad=False on {some(second)}")
@@ -174,7 +175,7 @@ def _check_biases(plan: Plan, match: Match) -> None:
         for recipe in recipes.values()
         if len(recipe.sources) > 1
         for source in set(recipe.sources) - set(recipe.for_slots(plan.source.value).sources)
-        if source in match.saved.weights
+        if source in saved.weights or (saved.hides_its_steps and plan.source.read(source).any())
     ]
     if added:
         names = some(sorted({plan.source.stored_name(name) for name in added}))
