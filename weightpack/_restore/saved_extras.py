@@ -96,7 +96,7 @@ def plan_extras(plan: Plan) -> list[Filling]:
     saved = _Saved(plan.source.stored)
     places = {name: saved.called(name) for name in extra}
     taken = {place for place in places.values() if place}
-    fillings = []
+    fillings: list[Filling] = []
     for name, item in extra.items():
         if item is None:
             continue

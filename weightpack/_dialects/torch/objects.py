@@ -36,7 +36,7 @@ def tree_of(contents: Contents) -> dict[str, Any]:
     for name, tensor in contents.tensors.items():
         node, (*path, last) = root, name.split("/")
         for key in path:
-            node = node.setdefault(key, {}) if isinstance(node, dict) else None  # type: ignore[assignment]
+            node = node.setdefault(key, {}) if isinstance(node, dict) else None
         if isinstance(node, dict):
             node.setdefault(last, tensor)
     return root

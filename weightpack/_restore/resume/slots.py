@@ -45,6 +45,8 @@ def plan_slots(plan: Plan, live: Optimizer, match: Match | None) -> bool:
             return True
         lack = f"{plan.source.origin} has no state of {live}{reason}"
         is_expected = live.is_stateless and not live.groups[0].get(SCHEDULE)
+        if is_expected and not match and plan.source.contents.hyperparameters:
+            _check_biases(plan, live, None)  # optax's plain SGD leaves only its settings
         if is_expected or not plan.strict:
             plan.warnings += [f"{lack}. So the optimizer starts afresh."] * bool(
                 live.notes or match
@@ -81,7 +83,7 @@ def _load(plan: Plan, match: Match) -> str | None:
         else:
             start_afresh(plan, name, _is_never_stored(match, name))
     _check_dropped_slots(plan, match, values)
-    _check_biases(plan, match)
+    _check_biases(plan, live, saved)
     if saved.slots and not (saved.kind or saved.words or saved.framework == live.framework):
         plan.warnings.append(
             f"{plan.source.origin} does not name its optimizer. Its slots are taken to be the "
@@ -161,9 +163,13 @@ def _check_dropped_slots(plan: Plan, match: Match, values: Mapping[str, Value]) 
             return object_to_rule(plan, where, "Give the optimizer the settings that it had")
 
 
-def _check_biases(plan: Plan, match: Match) -> None:
+def _was_trained(plan: Plan, saved: Optimizer, bias: str) -> bool:
+    """With no slots to tell, only a bias of zeros is taken to have been frozen."""
+    return bias in saved.weights or (saved.hides_its_steps and bool(plan.source.read(bias).any()))
+
+
+def _check_biases(plan: Plan, live: Optimizer, saved: Optimizer | None) -> None:
     """Objects if one side trains two biases that are added: their sum moves twice as far."""
-    saved, live = match.saved, match.live
     # Plain SGD keeps nothing that shows which weights it trains.
     trained = live.trained or (plan.recipes if live.is_stateless else live.weights)
     recipes = {w: plan.recipes[w] for w in trained if w in plan.recipes}
@@ -175,7 +181,7 @@ def _check_biases(plan: Plan, match: Match) -> None:
         for recipe in recipes.values()
         if len(recipe.sources) > 1
         for source in set(recipe.sources) - set(recipe.for_slots(plan.source.value).sources)
-        if source in saved.weights or (saved.hides_its_steps and plan.source.read(source).any())
+        if saved and _was_trained(plan, saved, source)
     ]
     if added:
         names = some(sorted({plan.source.stored_name(name) for name in added}))
