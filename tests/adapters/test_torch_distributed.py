@@ -6,12 +6,14 @@ import subprocess
 import sys
 
 import pytest
+from helpers import refused
 
 import weightpack as wp
 
-pytest.importorskip("torch")
-import two_processes
-from two_processes import WAYS, build, train
+torch = pytest.importorskip("torch")
+
+import two_processes  # noqa: E402
+from two_processes import WAYS, build, train  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -42,3 +44,8 @@ def test_a_run_goes_on_in_any_number_of_processes(folder, way):
     alone = build(1)
     wp.torch.restore(folder / f"{way}.npz", *alone[:2])
     assert train(*alone) == expected
+
+
+def test_the_generators_of_two_processes_do_not_go_into_one(folder):
+    with refused("each of 2 processes"):
+        wp.torch.restore(folder / "noise.npz", *build(1)[:2], extra={"noise": torch.Generator()})

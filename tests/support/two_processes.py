@@ -72,6 +72,14 @@ def resume(way, rank, folder):
         found["after_refusal"] = train(*new, steps=6)[3:]
     wp.torch.restore(path, *new[:2])
     found["rolled_back"] = train(*new)
+    if way != "ddp":
+        own, other = torch.Generator().manual_seed(rank), torch.Generator()
+        saved = wp.torch.capture(*old[:2], extra={"noise": own})
+        if rank == 0:
+            wp.save(folder / "noise.npz", saved)
+        dist.barrier()
+        wp.torch.restore(folder / "noise.npz", *new[:2], extra={"noise": other})
+        assert torch.rand(1, generator=other) == torch.rand(1, generator=own)
     return found
 
 

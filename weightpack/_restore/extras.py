@@ -21,7 +21,7 @@ from weightpack._restore.options import Extra
 from weightpack._restore.plan import Plan
 
 PREFIX, _QUANTITY = "extra/", "object"
-WAY_OUT = "Leave it out of extra=."
+WAY_OUT = "Leave it out of extra=, or pass None in its place."
 _GIVEN_BY_FIT = ("model", "_model", "params", "validation_data")
 
 
@@ -181,6 +181,25 @@ def captured(snapshot: Contents, extra: Extra | None) -> Contents:
     return replace(snapshot, tensors=tensors, notes=notes)
 
 
+def of_process(name: str, rank: int) -> str:
+    """The name of one process's state, where the processes' states differ."""
+    return f"{name}/process_{rank}" if rank else name
+
+
+def with_all_processes(capture: Contents, from_all: Callable[[Any], list[Any]]) -> Contents:
+    """Adds the other processes' states of each object, such as a generator, that differs."""
+    tensors, notes = dict(capture.tensors), dict(capture.notes)
+    names = [PREFIX + name for name in kinds_in(capture)]
+    everyones = from_all({name: tensors[name].read() for name in names})
+    for name in names:
+        states = [each.get(name, tensors[name].read()) for each in everyones]
+        if not all(np.array_equal(state, states[0]) for state in states):
+            for rank, state in enumerate(states):
+                tensors[of_process(name, rank)] = as_tensor(state, name)
+                notes[of_process(name, rank)] = notes[name]
+    return replace(capture, tensors=tensors, notes=notes)
+
+
 def kinds_in(source: Contents) -> dict[str, str | None]:
     """The kind of each object whose state a capture holds, by its name."""
     return {
@@ -200,6 +219,11 @@ def with_schedulers(extra: Extra | None, schedulers: Iterable[Any]) -> Extra:
     found = dict(checked(extra))
     if found.get("scheduler", True) is not None:
         for scheduler in unlisted(schedulers, extra):
+            if not _can_be_packed(state_of(scheduler)):
+                raise UnsupportedError(
+                    f"The optimizer's {kind_of(scheduler)} has a state that only a pickle could "
+                    'store. Save that yourself, and pass extra={"scheduler": None}.'
+                )
             names = (f"scheduler_{number}" if number else "scheduler" for number in count())
             found[next(name for name in names if name not in found)] = scheduler
     return found

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from weightpack._core import trees
@@ -76,6 +77,10 @@ class _Saved:
         fitting = [name for name in alike if name not in taken and not self.misfit(name, item)]
         return fitting[0] if len(fitting) == 1 else None
 
+    def processes(self, name: str) -> int:
+        """How many processes saved a state of their own under this name."""
+        return next(n for n in count(1) if extras.of_process(name, n) not in self._kinds)
+
     def is_captured(self, name: str) -> bool:
         return name in self._kinds
 
@@ -116,6 +121,12 @@ def plan_extras(plan: Plan) -> list[Filling]:
 
 
 def _filling(plan: Plan, saved: _Saved, name: str, place: str, item: Any) -> Iterator[Filling]:
+    (rank, size), savers = plan.target.process, saved.processes(place)
+    if savers == size:
+        place = extras.of_process(place, rank)
+    elif savers > 1 and saved.purposes[place]:
+        each = f"a state as extra {place!r} for each of {savers} processes, and not of {size}"
+        return _object(plan, "mismatched", name, item, each)
     if problem := saved.misfit(place, item):
         return _object(plan, "mismatched", name, item, problem)
     try:
@@ -158,6 +169,7 @@ def _object_to_unasked(plan: Plan, saved: _Saved, taken: set[str]) -> None:
         name: purpose
         for name, purpose in saved.purposes.items()
         if not any(f"{name}/".startswith(f"{place}/") for place in taken)
+        if not re.search(r"/process_\d+$", name)
     }
     live = plan.target.described_optimizers()
     if not are_taken(plan) or any(each.groups[0].get(SCHEDULE) for each in live):

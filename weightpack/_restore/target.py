@@ -70,6 +70,8 @@ class Target(Model, ABC):
     """For each optimizer with no state yet, the weights it may train: all, or one model's.
 
     The list is empty for an optimizer that knows its weights already."""
+    process: tuple[int, int] = (0, 1)
+    """This process's rank among those that train the model, and their number."""
     structure: Structure | None = None
     is_selection: bool = False
     """The user chose these variables, so they need not make up whole layers."""

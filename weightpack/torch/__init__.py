@@ -51,7 +51,10 @@ def capture(module: Any, optimizer: Any = None, *, extra: Extra | None = None) -
     live = describe(module, optimizer)
     with live.agreement() if live.spread.is_gathered else nullcontext():
         extra = extras.with_schedulers(extra, live.schedulers())
-        return Archive(extras.captured(live.snapshot(), extra))
+        snapshot = extras.captured(live.snapshot(), extra)
+    if live.spread.is_gathered:
+        snapshot = extras.with_all_processes(snapshot, live.spread.from_all)
+    return Archive(snapshot)
 
 
 def restore(

@@ -86,6 +86,15 @@ class Spread:
         )
         self.stand_ins = {name: self._gathered(each) for name, each in optimizers.items()}
 
+    @property
+    def process(self) -> tuple[int, int]:
+        if not self.trains_together:
+            return 0, 1
+        return dist.get_rank(self._group), dist.get_world_size(self._group)
+
+    def from_all(self, value: Any) -> list[Any]:
+        return _from_all(value, self._group)
+
     @contextmanager
     def agreement(self) -> Iterator[None]:
         """Raises in every process if the block does in one, which the others would wait for."""

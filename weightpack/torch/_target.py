@@ -318,7 +318,9 @@ def describe(module: Any, optimizer: Any) -> Live:
     spread = Spread(module, named_optimizers(optimizer))
     outside = _outside(spread)
     state, contents = spread.state | outside, Contents({}, origin="the module", layout="torch")
-    live = Live(contents=contents, module=module, spread=spread, state=state)
+    live = Live(
+        contents=contents, module=module, spread=spread, state=state, process=spread.process
+    )
     live.hints = dict.fromkeys(
         outside,
         "The optimizer also trains parameters outside the module. Put all the parts in one "
