@@ -19,6 +19,7 @@ from weightpack._core.errors import DamagedError, UsageError
 from weightpack._core.public import public, suggesting_keywords
 from weightpack._edits import Patterns
 from weightpack._edits.average import average as average_of
+from weightpack._edits.plain_values import without_secrets
 from weightpack._edits.renaming import Rename
 from weightpack._edits.rules import Rules
 from weightpack._formats import writing
@@ -121,13 +122,13 @@ def save(
     The destination is replaced in one step, so it is always the old archive or the new one.
 
     Args:
-        destination: A path or a URL. Its ending gives the format: .npz, .h5, .safetensors, .ckpt,
-            or none for a directory.
+        destination: A path or a URL. Its ending gives the format: .npz, .h5, .safetensors, .pt,
+            .ckpt, or none for a directory.
         tensors: An `Archive`, or a flat or nested mapping of anything array-like.
         step: The training step. An `Archive` keeps its own unless one is given.
-        metadata: JSON-like data to store, added to an `Archive`'s own. A TensorFlow checkpoint
-            can't hold it, and you get a warning.
-        format: "npz", "h5", "safetensors", "checkpoint" or "directory", whatever the ending.
+        metadata: JSON-like data to store, added to an `Archive`'s own.
+        format: "npz", "h5", "safetensors", "pytorch", "checkpoint" or "directory", where the
+            ending does not tell.
         compress: Compress the tensors. Only npz and h5 can.
         overwrite: Replace a destination that exists.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
@@ -145,10 +146,9 @@ def save(
         >>> list(wp.load("model.npz"))
         ['dense/bias']
     """
-    contents = labelled(contents_of(tensors), step, metadata)
+    contents = labelled(without_secrets(contents_of(tensors)), step, metadata)
     location, options = locate(destination, storage_options), WriteOptions(overwrite, compress)
-    format = writing.choose(location, format, options)
-    writing.warn_of_lost_metadata(location, format, metadata or {})
+    format = writing.settle(contents, location, format, options)
     writing.write(contents, location, format, options)
 
 
@@ -178,13 +178,13 @@ def convert(
     Args:
         source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
             them is merged.
-        destination: A path or a URL. Its ending gives the format: .npz, .h5, .safetensors, .ckpt,
-            or none for a directory.
-        format: "npz", "h5", "safetensors", "checkpoint" or "directory", whatever the ending.
+        destination: A path or a URL. Its ending gives the format: .npz, .h5, .safetensors, .pt,
+            .ckpt, or none for a directory.
+        format: "npz", "h5", "safetensors", "pytorch", "checkpoint" or "directory", where the
+            ending does not tell.
         overwrite: Replace a destination that exists.
         compress: Compress the tensors. Only npz and h5 can.
-        metadata: JSON-like data to add to the source's own. A TensorFlow checkpoint can't hold it,
-            and you get a warning.
+        metadata: JSON-like data to add to the source's own.
         executor: A `concurrent.futures.Executor` whose workers read and write the tensors. The
             destination must be a directory.
         use_ema: Put each moving average in its weight's place.
@@ -218,12 +218,12 @@ def convert(
     edits = _edits.among(locals())
     location = locate(destination, storage_options)
     options = WriteOptions(overwrite, compress, executor)
-    format = writing.choose(location, format, options)
+    writing.choose(location, format, options)  # to refuse before a download
     with opened(source, storage_options) as contents:
-        edited = _edits.apply(contents, **edits).contents
+        format = writing.settle(contents, location, format, options)
+        edited = without_secrets(_edits.apply(contents, **edits).contents)
         if metadata is not None:
             edited = labelled(edited, None, metadata)
-            writing.warn_of_lost_metadata(location, format, metadata)
         writing.write(progress.watched(edited), location, format, options)
 
 

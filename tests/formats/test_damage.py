@@ -57,3 +57,19 @@ def test_verify_sees_damage_that_only_numpy_would_meet(tmp_path):
 def test_what_the_fuzzer_found(tmp_path, data):
     (tmp_path / "source").write_bytes(data)
     assert outcome(tmp_path / "source", with_roles=False) is None
+
+
+@pytest.mark.parametrize("word", [b'"a/w":', b'"weightpack":', b'"n":'])
+def test_a_flipped_name_does_not_turn_the_checksums_off(tmp_path, word):
+    data = bytearray((file := tmp_path / WITH_CHECKSUMS["our safetensors"](tmp_path)).read_bytes())
+    data[data.index(word) + 1] ^= 2
+    file.write_bytes(data)
+    with pytest.raises(wp.DamagedError):
+        wp.open(file)
+
+
+def test_safetensors_keeps_bookkeeping_of_any_dtype(tmp_path):
+    source = tmp_path / WITH_CHECKSUMS["object checkpoint"](tmp_path)
+    wp.convert(source, copy := tmp_path / "a.safetensors")
+    assert "_CHECKPOINTABLE_OBJECT_GRAPH" in wp.load(copy)
+    assert wp.diff(source, copy).equal

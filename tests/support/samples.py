@@ -197,6 +197,8 @@ WITH_CHECKSUMS = {
     "keras": keras_file("a.keras"),
     **{format: packed(format) for format in ("tar", "gztar", "zip")},
     "PyTorch": torch_file("zip.pt"),
+    "our PyTorch": lambda folder: wp.convert(RUN, folder / "a.pt", include="*fc1/bias") or "a.pt",
+    "our safetensors": lambda folder: wp.save(folder / "a", PLAIN, format="safetensors") or "a",
 }
 WITHOUT_CHECKSUMS = {
     "legacy PyTorch": torch_file("legacy.pt"),
@@ -207,5 +209,4 @@ WITHOUT_CHECKSUMS = {
     "tfjs": tfjs,
     "tflite": tflite,
     "safetensors": lambda folder: safetensors.numpy.save_file(PLAIN, folder / "a") or "a",
-    "our safetensors": lambda folder: wp.save(folder / "a", PLAIN, format="safetensors") or "a",
 }

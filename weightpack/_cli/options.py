@@ -45,7 +45,7 @@ compress = click.option("--compress", is_flag=True, help="Deflate an npz or an h
 format = click.option(
     "--format",
     metavar="FORMAT",
-    help="directory, npz, h5, safetensors or checkpoint, whatever the destination's ending.",
+    help="directory, npz, h5, safetensors, pytorch or checkpoint, where the ending does not tell.",
 )
 include = click.option("--include", metavar="GLOB", multiple=True, help="Keep only these tensors.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out these tensors.")

@@ -8,6 +8,7 @@ import click
 
 from weightpack import _api, _edits
 from weightpack._cli import options, output
+from weightpack._core.contents import Contents
 from weightpack._core.errors import WeightpackError
 from weightpack._formats import writing
 from weightpack._formats.payloads import WriteOptions
@@ -43,7 +44,7 @@ from weightpack._storage import StorageOptions, locate
     metavar="KEY=VALUE",
     multiple=True,
     callback=options.pairs,
-    help="Add this text to the metadata. A TensorFlow checkpoint can't hold any.",
+    help="Add this text to the metadata.",
 )
 @options.storage
 def convert(
@@ -59,9 +60,9 @@ def convert(
 ) -> None:
     """Convert weights to another format, with edits on the way.
 
-    The ending of DESTINATION gives its format: .npz, .h5, .hdf5, .safetensors, .ckpt, .ckpt-N,
-    or none for a directory. Several sources are merged. Edits apply in the order listed below,
-    and slots and averages follow their weight.
+    The ending of DESTINATION gives its format: .npz, .h5, .hdf5, .safetensors, .pt, .ckpt,
+    .ckpt-N, or none for a directory. Several sources are merged. Edits apply in the order listed
+    below, and slots and averages follow their weight.
 
     \b
     Examples:
@@ -73,9 +74,10 @@ def convert(
         raise click.BadParameter("expected KEY=VALUE, found no key", param_hint="'--metadata'")
     if dry_run:
         location = locate(destination, storage_options)
-        format = writing.choose(location, format, WriteOptions(True, compress))
-        writing.warn_of_lost_metadata(location, format, metadata)
-        _show_fates(sources, storage_options, edits)
+        writing.choose(location, format, WriteOptions(True, compress))
+        with opened(sources, storage_options) as contents:
+            writing.settle(contents, location, format, WriteOptions(True, compress))
+            _show_fates(contents, edits)
         return
     with output.progress_bar("Converting"):
         _api.convert(
@@ -104,30 +106,29 @@ def _written(destination: str, storage: StorageOptions) -> str:
         return f"Wrote {locate(destination, storage)}"
 
 
-def _show_fates(sources: tuple[str, ...], storage: StorageOptions, edits: dict[str, Any]) -> None:
-    with opened(sources, storage) as before:
-        after, origins = _edits.apply(before, **edits)
-        new_names: dict[str, list[str]] = {}
-        for name in after.tensors:
-            for origin in origins.get(name, (name,)):
-                new_names.setdefault(origin, []).append(name)
-        rows = []
-        for name, old in before.tensors.items():
-            if name not in new_names:
-                rows.append(("drop", name, old.describe(), "", ""))
-            for new_name in new_names.get(name, ()):
-                new = after.tensors[new_name]
-                if new_name == name and new is old:
-                    rows.append(("keep", name, old.describe(), "", ""))
-                    continue
-                action = "rename" if new is old else "change"
-                rows.append((action, name, old.describe(), f"-> {new_name}", new.describe()))
-        output.table(rows)
-        total = output.counted(len(before.tensors), "tensor")
-        output.say(
-            f"Would write {len(after.tensors):,} of {total}, "
-            f"{output.size(after.nbytes)} of {output.size(before.nbytes)}."
-        )
+def _show_fates(before: Contents, edits: dict[str, Any]) -> None:
+    after, origins = _edits.apply(before, **edits)
+    new_names: dict[str, list[str]] = {}
+    for name in after.tensors:
+        for origin in origins.get(name, (name,)):
+            new_names.setdefault(origin, []).append(name)
+    rows = []
+    for name, old in before.tensors.items():
+        if name not in new_names:
+            rows.append(("drop", name, old.describe(), "", ""))
+        for new_name in new_names.get(name, ()):
+            new = after.tensors[new_name]
+            if new_name == name and new is old:
+                rows.append(("keep", name, old.describe(), "", ""))
+                continue
+            action = "rename" if new is old else "change"
+            rows.append((action, name, old.describe(), f"-> {new_name}", new.describe()))
+    output.table(rows)
+    total = output.counted(len(before.tensors), "tensor")
+    output.say(
+        f"Would write {len(after.tensors):,} of {total}, "
+        f"{output.size(after.nbytes)} of {output.size(before.nbytes)}."
+    )
 
 
 @click.command()

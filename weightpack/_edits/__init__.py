@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from weightpack._core import layouts
 from weightpack._core.contents import Contents
-from weightpack._edits import cast, cleaning, renaming, selection
+from weightpack._edits import cast, cleaning, plain_values, renaming, selection
 from weightpack._edits.renaming import Rename
 from weightpack._edits.rules import Rules, read_rules, with_layout
 from weightpack._edits.shaping import Origins, as_given
@@ -50,7 +50,10 @@ def apply(
     if use_ema:
         state = state.moved(*selection.use_averages(contents))
     if include or exclude or no_optimizer:
-        chosen = selection.select(state.contents, _listed(include), _listed(exclude), no_optimizer)
+        globs = _listed(include), _listed(exclude)
+        wanted, unwanted = (plain_values.for_tensors(state.contents, each) for each in globs)
+        chosen = selection.select(state.contents, wanted or globs[0], unwanted, no_optimizer)
+        chosen = plain_values.selected(chosen, *globs, no_optimizer)
         state = state._replace(contents=chosen)
     if clean_names:
         moves = cleaning.clean_names(state.contents)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from weightpack._compare.difference import same_bits
-from weightpack._core import layouts
+from weightpack._core import layouts, nesting
 from weightpack._core.contents import WEIGHT, Contents
 from weightpack._core.errors import UsageError, warn
 
@@ -30,7 +30,10 @@ def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Conte
         merged.hyperparameters = part.hyperparameters | merged.hyperparameters
         merged.audits += part.audits
         for key, value in part.metadata.items():
-            if merged.metadata.setdefault(key, value) not in (value,):
+            if key == nesting.KEY:
+                forms = nesting.forms_in(part.metadata) | nesting.forms_in(merged.metadata)
+                merged.metadata[key] = forms
+            elif merged.metadata.setdefault(key, value) not in (value,):
                 warn(f"{part.origin}: left out its metadata {key!r}, which an earlier source has.")
         if merged.step is None:
             merged.step = part.step

@@ -1,5 +1,8 @@
 """The one list of the formats that we read, and how a file or a folder is matched to it."""
 
+import re
+from typing import NoReturn
+
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UnsupportedError, damaged, warn
 from weightpack._formats import diagnosis
@@ -23,6 +26,7 @@ from weightpack._formats.payloads import ZipMember
 from weightpack._storage import File, Location
 
 HEAD_BYTES = 4096
+_EXPORTED = re.compile(r"([^/]*/)?(archive_format|serialized_exported_program\.json)")
 
 
 def _read_zip(file: File) -> Contents | Location:
@@ -30,6 +34,10 @@ def _read_zip(file: File) -> Contents | Location:
     if pointer and pointer.file_size == file.size:
         return npz.read(file, pointer)
     members, directory_offset = zips.listing(file)
+    if any(map(_EXPORTED.fullmatch, members)):
+        raise diagnosis.refusal(file, diagnosis.EXPORTED)
+    if file.location.name.lower().endswith(".distcp"):
+        raise diagnosis.refusal(file, diagnosis.DISTRIBUTED)
     spare = npz.Pointer.before(file, directory_offset)
     if spare and spare.file_size == file.size:
         return npz.read(file, spare)
@@ -87,6 +95,13 @@ def _is_keras_weights(weights: Location) -> bool:
 
 def _is_keras_zip(members: dict[str, ZipMember]) -> bool:
     return package.WEIGHTS in members and package.CONFIG in members
+
+
+def _refused_folder(known: tuple[str, str], *names: str) -> Reader:
+    def refuse(folder: Location) -> NoReturn:
+        raise diagnosis.refusal(folder, known)
+
+    return Reader("", marker=Marker(names, refuse, is_local_only=True))
 
 
 # The first entry that matches wins, so weak signatures come last.
@@ -155,6 +170,8 @@ READERS = (
     Reader(
         "", signature=Signature(lambda file, head: plain_hdf5.follows_user_block(head), _read_hdf5)
     ),
+    _refused_folder(diagnosis.ORBAX, "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"),
+    _refused_folder(diagnosis.DISTRIBUTED, "__0_0.distcp"),
     Reader("tar", packing=Packing(tars.matches, tars.unpack)),
     Reader(
         "ZIP files of these",

@@ -12,17 +12,40 @@ _PICKLE = (
     "a pickle that torch.save did not write, which could run code",
     "If you trust it, load it yourself, and pass its tensors to weightpack.save.",
 )
+DISTRIBUTED = (
+    "part of a distributed PyTorch checkpoint (.distcp)",
+    "Join its folder into one file, and open that: "
+    "python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER model.pt",
+)
+EXPORTED = (
+    "a program from torch.export (.pt2)",
+    'If you trust it, save its weights: torch.save(torch.export.load(path).state_dict, "w.pt").',
+)
+ORBAX = (
+    "an Orbax checkpoint, or part of one",
+    "Restore it with orbax.checkpoint, and pass the tree to weightpack.save.",
+)
+_ONNX = (
+    "an ONNX model",
+    "Open the checkpoint that it was made from, or read its initializers with "
+    "onnx.numpy_helper.to_array and pass them to weightpack.save.",
+)
+_MSGPACK = (
+    "a Flax msgpack file",
+    "Read it with flax.serialization.msgpack_restore, and pass the tree to weightpack.save.",
+)
 _SIGNATURES = {
+    rb"(?:[\x81-\x8f]|\xde..)(?:[\xa1-\xbf]|\xd9.)[ -~]": _MSGPACK,
+    rb"\x0c\xdb[\x3a\x20]": ORBAX,
+    rb"\x80[\x02-\x05].{0,16}torch\.distributed\.checkpoint": DISTRIBUTED,
+    rb"\x08[\x02-\x14][\x12\x1a\x22\x28\x32\x3a\x42]": _ONNX,
     rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": (
         "compressed with Zstandard, 7-Zip or RAR",
         "Unpack it, and open what comes out.",
     ),
     rb"\x80[\x02-\x05]|\(dp\d|\(lp\d": _PICKLE,
     rb"GGUF": ("a GGUF model", "Open the checkpoint that it was made from."),
-    rb"\x08[\x01-\x14][\x12\x3a]": (
-        "an ONNX model, or a saved_model.pb under another name",
-        "Open the checkpoint that it was made from, or the SavedModel's folder.",
-    ),
+    rb"\x08\x01\x12": ("a saved_model.pb under another name", "Open the SavedModel's folder."),
     rb"(?i:\s*<(!doctype|html|\?xml))": (
         "a web page",
         "The download probably failed: fetch the raw file.",
@@ -45,6 +68,11 @@ _SIGNATURES = {
         "Copy or download it again.",
     ),
 }
+
+
+def refusal(where: object, known: tuple[str, str]) -> UnsupportedError:
+    kind, way_out = known
+    return UnsupportedError(f"{where} is {kind}, which we don't read. {way_out}")
 
 
 def refuse_lfs_pointer(file: File) -> None:

@@ -43,8 +43,12 @@ class Marker(NamedTuple):
     """A further test of the file, for a name that other tools use too."""
     stands_for_folder: bool = False
     """Whether the path of the file means the whole folder."""
+    is_local_only: bool = False
+    """Whether it only leads to a better message, which is not worth a request to a server."""
 
     def is_in(self, folder: Location) -> bool:
+        if self.is_local_only and not folder.is_local:
+            return False
         files = (folder / name for name in self.names)
         return any(file.is_file() and self.matches(file) for file in files)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from weightpack._core import deflate, limits
 from weightpack._core.dtypes import STRING, Array, DType, Shape
-from weightpack._core.errors import damaged, some
+from weightpack._core.errors import UnsupportedError, damaged, some
 from weightpack._core.tensor import (
     CHUNK_BYTES,
     Bytes,
@@ -210,6 +210,19 @@ class Zipped(Tensor):
         offset = member.offset + member.size - self.nbytes
         stored = Stored(member.file, offset, self.name, self.dtype, self.shape, self.nbytes)
         return None if member.deflated else stored
+
+
+class Refused(Tensor):
+    """A tensor that we can't read. It can be listed or left out, so the rest is still of use."""
+
+    __slots__ = ("message",)
+
+    def __init__(self, dtype: DType, shape: Shape, message: str) -> None:
+        super().__init__(dtype, shape)
+        self.message = message
+
+    def chunks(self) -> Iterator[Bytes]:
+        raise UnsupportedError(self.message)
 
 
 class BigEndian(Derived):

@@ -3,6 +3,7 @@
 import struct
 import zipfile
 
+import flatbuffers
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -195,3 +196,16 @@ def test_nor_does_a_bare_variable_take_one(tmp_path):
         wp.tf.restore(tmp_path / "model", module)
     wp.tf.restore(tmp_path / "model", module, layout="given")
     np.testing.assert_array_equal(module.w, random(4, 4))
+
+
+def test_signed_weights_under_the_type_uint8(tmp_path):
+    weight = random(40, 32)
+    converter = converter_of(lambda x: x @ weight.T, (1, 32))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    model = schema.ModelT.InitFromPackedBuf(converter.convert(), 0)
+    (tensor,) = (t for t in model.subgraphs[0].tensors if t.type == schema.TensorType.INT8)
+    tensor.type = schema.TensorType.UINT8
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (found,) = loaded(tmp_path, bytes(builder.Output())).values()
+    np.testing.assert_allclose(found, weight, atol=0.03)

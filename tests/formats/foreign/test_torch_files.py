@@ -9,7 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from helpers import RUN, python, refused, warns
+from helpers import RUN, python, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -123,16 +123,18 @@ def test_plain_values_and_objects(save, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_what_is_left_out_is_named(save):
+def test_what_we_cannot_read_has_to_be_left_out(save):
     holder = collections.UserList([torch.ones(1)])
     for reason, odd in {
-        "sparse": torch.eye(2).to_sparse(),
+        "sparse": torch.eye(2).to_sparse_bsr(1),
         "quantized": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
         "on the meta": torch.ones(2, device="meta"),
         "inside a pickled UserList": holder,
     }.items():
-        with warns(f"odd: {reason}"):
-            assert list(wp.load(save({"odd": odd, "w": torch.ones(1)}))) == ["w"]
+        path = save({"odd": odd, "w": torch.ones(1)})
+        with refused(f"'odd', which is {reason}"):
+            wp.convert(path, path.with_suffix(".npz"))
+        assert list(wp.load(wp.edit(path, exclude="odd"))) == ["w"]
         with refused(reason):
             wp.load(save({"odd": odd}))
 

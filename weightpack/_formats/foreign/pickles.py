@@ -59,22 +59,29 @@ def value_of(call: Call, where: str) -> Any:
     if call.function in _BYTES:
         return as_bytes(call)
     shape: Shape
+    axes = None
     if call.name == "scalar":
         (dtype, data), shape, fortran_order = call.arguments, (), False
     elif call.name == "_frombuffer":
-        data, dtype, shape, order = call.arguments
+        data, dtype, shape, order, *rest = call.arguments
+        axes = rest[0] if rest else None  # for an array in neither C's order nor Fortran's
         fortran_order = order == "F"
     elif call.name == "_reconstruct":
         shape, dtype, fortran_order, data = call.state[-4:]
     else:
         raise _refusal(where, f"a bare numpy.{call.name}")
     shape = limits.checked_shape(where, "a pickled array", shape)
+    if dtype.name != "dtype" or not isinstance(dtype.arguments[0], str):
+        raise _refusal(where, f"a dtype from {dtype.function!r:.100}")
     code, byte_order = dtype.arguments[0], dtype.state[1]
     if not _PLAIN_DTYPE.fullmatch(code) or byte_order not in ("<", ">", "|", "="):
         raise _refusal(where, f"the dtype {code!r:.20}")
     if code[0] != "O":
         stored = np.dtype(byte_order + code)
-        return from_buffer(as_bytes(data), stored, shape, fortran_order, where)
+        if not stored.itemsize and not shape:
+            return np.zeros((), stored)  # an empty string
+        array = from_buffer(as_bytes(data), stored, shape, fortran_order, where)
+        return array if axes is None else array.transpose(axes)
     if len(data) != math.prod(shape):
         raise ValueError("an array has the wrong number of items")
     if not shape:

@@ -1,25 +1,29 @@
 """safetensors: a uint64 length, that much JSON, then the payloads with no gaps.
 
 The JSON maps each name to its dtype, shape and range. Its `__metadata__` holds strings, and ours
-keeps the weightpack header there, so that roles and checksums survive.
+keeps the weightpack header there, so that roles and checksums survive. Bookkeeping that
+safetensors has no dtype for, such as TensorFlow's object graph, is there too, in base64.
 """
 
+import base64
 import json
 import math
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 from weightpack._core import dtypes, limits, plain_json
 from weightpack._core.contents import Contents, Layout
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged, some, warn
-from weightpack._core.tensor import Tensor
+from weightpack._core.tensor import Bytes, Tensor, crc32c
 from weightpack._formats import header
 from weightpack._formats.foreign.packed_bits import Unpacked
-from weightpack._formats.payloads import Stored, WriteOptions, check_within_files, pour
+from weightpack._formats.payloads import Stored, WriteOptions, check_within_files, checked, pour
 from weightpack._storage import File, Location
 
 _METADATA = "__metadata__"
+_BOOKKEEPING = "weightpack_bookkeeping"
+_OUR_HEADER = '{"format": "weightpack"'
 _LARGEST_INDEX = 100_000_000  # what the safetensors package accepts
 _CODES = {
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
@@ -32,6 +36,19 @@ _DTYPES = {code: dtypes.BY_NAME[name] for name, code in _CODES.items()}
 _FOUR_BITS = "F4"
 _LAYOUTS: dict[str, Layout] = {"pt": "torch", "tf": "tf", "flax": "flax"}
 _FORMATS = {layout: word for word, layout in _LAYOUTS.items()}
+
+
+class _Inline(Tensor):
+    """A payload that came with the index."""
+
+    __slots__ = ("data", "where")
+
+    def __init__(self, data: bytes, where: str, dtype: DType, shape: Shape, crc: int) -> None:
+        super().__init__(dtype, shape, len(data), crc)
+        self.data, self.where = data, where
+
+    def chunks(self) -> Iterator[Bytes]:
+        return checked(iter([self.data]), self.checksum, self.where)
 
 
 def matches(head: bytes) -> bool:
@@ -53,6 +70,8 @@ def read(file: File) -> Contents:
         position = tensor.end
     check_within_files(tensors)
     ours = metadata.pop("weightpack", None)
+    if ours is None and any(text.startswith(_OUR_HEADER) for text in metadata.values()):
+        raise damaged(file, f"expected our header under the key 'weightpack' in {_METADATA}")
     layout = _LAYOUTS.get(metadata.get("format", ""))
     plain = Contents(dict(tensors), format="plain safetensors", metadata=metadata, layout=layout)
     for name in (name for name, fields in index.items() if fields["dtype"] == _FOUR_BITS):
@@ -62,15 +81,35 @@ def read(file: File) -> Contents:
 
 
 def _with_header(plain: Contents, text: str, file: File, stored: dict[str, Stored]) -> Contents:
+    frame, inline = [], set()
+    try:
+        bookkeeping = base64.b64decode(plain.metadata.pop(_BOOKKEEPING, ""))
+    except ValueError:
+        raise damaged(file, f"expected base64 as its {_BOOKKEEPING}") from None
+
     def open_tensor(entry: header.Entry, dtype: DType, shape: Shape, size: int, crc: int) -> Tensor:
+        if entry["place"] == _METADATA:
+            inline.add(name := entry["name"])
+            if len(data := bookkeeping[entry["offset"] :][:size]) != size:
+                raise damaged(file, f"its {_BOOKKEEPING} lacks {name!r}")
+            return _Inline(data, f"{file}: tensor {name!r}", dtype, shape, crc)
+        frame.append((entry["offset"], size, len(entry["name"])))
         offset = stored[entry["name"]].offset if entry["name"] in stored else 0
         return Stored(file, offset, entry["name"], dtype, shape, size, crc)
 
     ours = header.decode(text.encode(errors="replace"), file, "safetensors", open_tensor)
-    described = [{n: t.describe() for n, t in c.tensors.items()} for c in (ours, plain)]
+    described = [
+        {n: t.describe() for n, t in c.tensors.items() if n not in inline} for c in (ours, plain)
+    ]
     if described[0] == described[1]:
         ours.metadata |= {key: value for key, value in plain.metadata.items() if key != "format"}
         return ours
+    # A tool that writes the file anew moves something, and leaves no bytes unclaimed.
+    start = min((tensor.offset for tensor in stored.values()), default=file.size)
+    found = [(tensor.offset - start, tensor.nbytes, len(name)) for name, tensor in stored.items()]
+    if sorted(found) == sorted(frame) or start + sum(size for _, size, _ in found) != file.size:
+        names = sorted({name for name, _ in described[0].items() ^ described[1].items()})
+        raise damaged(file, f"its index and its checksummed header disagree about {some(names)}")
     warn(f"{file} was changed by another tool, so it opens without its roles and checksums.")
     return plain
 
@@ -96,11 +135,14 @@ def _tensor(file: File, start: int, name: str, fields: Any) -> Stored:
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
-    contents = _storable(contents, destination)
+    inline = {name: contents.tensors[name].payload() for name in _unfit(contents, destination)}
     # Widest elements first keeps every payload aligned, with no gaps.
-    order = sorted(contents.tensors, key=lambda name: -contents.tensors[name].dtype.itemsize)
+    order = sorted(
+        (n for n in contents.tensors if n not in inline),
+        key=lambda name: -contents.tensors[name].dtype.itemsize,
+    )
     checksums = {name: contents.tensors[name].checksum or 0 for name in order}
-    index = _index(contents, order, checksums)
+    index = _index(contents, order, checksums, inline)
     limits.check(destination, "the size of the header", len(index), _LARGEST_INDEX)
     known = all(tensor.checksum is not None for tensor in contents.tensors.values())
     for name in order:
@@ -112,10 +154,11 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
             sink.reserve(len(index))
         checksums = {name: pour(contents.tensors[name], sink) for name in order}
         if not known:
-            sink.fill(_index(contents, order, checksums))
+            sink.fill(_index(contents, order, checksums, inline))
 
 
-def _storable(contents: Contents, destination: Location) -> Contents:
+def _unfit(contents: Contents, destination: Location) -> list[str]:
+    """The bookkeeping that can't be a tensor here. Any other such tensor is an error."""
     unfit = [
         name
         for name, tensor in contents.tensors.items()
@@ -126,19 +169,16 @@ def _storable(contents: Contents, destination: Location) -> Contents:
             f"{destination}: safetensors can't hold the dtype or the name of {some(needed)} (the "
             f"first is {contents.tensors[needed[0]].dtype.name}). Write an .npz, or use --exclude."
         )
-    if unfit:
-        warn(f"{destination}: left out the bookkeeping that safetensors can't hold: {some(unfit)}.")
-    left_out = set(unfit)
-    return replace(
-        contents, tensors={n: t for n, t in contents.tensors.items() if n not in left_out}
-    )
+    return unfit
 
 
 def _is_text(*values: object) -> bool:
     return all(isinstance(v, str) and v.encode(errors="replace").decode() == v for v in values)
 
 
-def _index(contents: Contents, order: list[str], checksums: dict[str, int]) -> bytes:
+def _index(
+    contents: Contents, order: list[str], checksums: dict[str, int], inline: dict[str, bytes]
+) -> bytes:
     index: dict[str, Any] = {}
     position = 0
     for name in order:
@@ -149,13 +189,19 @@ def _index(contents: Contents, order: list[str], checksums: dict[str, int]) -> b
             "shape": tensor.shape,
             "data_offsets": span,
         }
-    entries = [
-        header.entry(contents, name, 0, checksums[name], name, index[name]["data_offsets"][0])
-        for name in contents.tensors
-    ]
+    entries, bookkeeping = [], bytearray()
+    for name in contents.tensors:
+        if (data := inline.get(name)) is None:
+            fields = (0, checksums[name], name, index[name]["data_offsets"][0])
+        else:
+            fields = (len(data), crc32c(data), _METADATA, len(bookkeeping))
+            bookkeeping += data
+        entries.append(header.entry(contents, name, *fields))
     # Other readers see only strings, and go by `format` for the layout.
     metadata = {key: value for key, value in contents.metadata.items() if _is_text(key, value)}
     metadata["weightpack"] = header.encode(contents, entries).decode()
+    if inline:
+        metadata[_BOOKKEEPING] = base64.b64encode(bookkeeping).decode()
     if metadata.get("format") in _LAYOUTS:
         del metadata["format"]
     if contents.layout in _FORMATS:

@@ -26,12 +26,14 @@ from weightpack._core.tensor import (
 )
 from weightpack._formats.foreign.flatbuffer import Table
 from weightpack._formats.foreign.packed_bits import Unpacked
-from weightpack._formats.payloads import Stored
+from weightpack._formats.payloads import Refused, Stored
 from weightpack._storage import File
 
 # The numbers of fields, with a line for each table of the schema.
-_SUBGRAPHS, _BUFFERS = 2, 4
-_TENSORS = 0
+_OP_CODES, _SUBGRAPHS, _BUFFERS = 1, 2, 4
+_SHORT_CODE, _CODE = 0, 3
+_TENSORS, _OPS = 0, 3
+_OP_CODE, _INPUTS, _OUTPUTS = 0, 1, 2
 _SHAPE, _TYPE, _BUFFER, _NAME, _QUANTIZATION, _SPARSITY, _EXTERNAL = 0, 1, 2, 3, 4, 6, 10
 _DATA, _OFFSET, _SIZE = 0, 1, 2
 _SCALE, _ZERO_POINT, _DETAILS_TYPE, _AXIS = 2, 3, 4, 6
@@ -44,24 +46,18 @@ _DTYPES = {
     15: "uint32", 16: "uint16", 17: "int4", 18: "bfloat16", 19: "int2", 20: "uint4",
     21: "float8_e4m3fn", 22: "float8_e5m2",
 }  # fmt: skip
+# Convolution, embedding lookup, fully connected, SVDF, and the kinds of RNN and LSTM.
+_HYBRID_OPS = (3, 7, 9, 27, 16, 24, 35, 44, 46, 52)
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _INDEX_DTYPES = {1: "int32", 2: "uint16", 3: "uint8"}
 _BYTE, _FLOAT32 = dtypes.BY_NAME["uint8"], dtypes.BY_NAME["float32"]
+_MOST_OPERANDS = 100
 _BATCH = 1 << 17  # elements, so that their float64 copies stay small
 
 
-class _Refused(Tensor):
-    """A tensor that we can't read. It can be listed or left out, so the rest is still of use."""
-
-    def __init__(self, data: Stored, dtype: DType, shape: Shape, problem: str) -> None:
-        super().__init__(dtype, shape)
-        self.message = (
-            f"{data} {problem}, which we don't read. Leave it out with --exclude, "
-            "or open the model that the file was made from."
-        )
-
-    def chunks(self) -> Iterator[Bytes]:
-        raise UnsupportedError(self.message)
+def _refused(data: Stored, dtype: DType, shape: Shape, problem: str) -> Refused:
+    way_out = "Leave it out with --exclude, or open the model that the file was made from."
+    return Refused(dtype, shape, f"{data} {problem}, which we don't read. {way_out}")
 
 
 class _Strings(Computed):
@@ -155,7 +151,9 @@ def read(file: File) -> Contents:
     model = Table.root(file)
     buffers = model.vector(_BUFFERS, 4)
     found: list[tuple[str, str, Table, Table]] = []
+    signed: set[str] = set()
     for number, subgraph in enumerate(model.tables(_SUBGRAPHS)):
+        signed |= {f"#{number}.{index}" for index in _hybrid_inputs(model, subgraph)}
         for index, tensor in enumerate(subgraph.tables(_TENSORS)):
             buffer = model.item(buffers, tensor.integer(_BUFFER, "I"))
             if _span(buffer)[1] or tensor.integer(_EXTERNAL, "I"):
@@ -171,10 +169,32 @@ def read(file: File) -> Contents:
                 raise damaged(file, f"two tensors would both be named {name!r}")
         start, size = _span(buffer)
         file.require(start, size)
-        tensors[name] = _constant(tensor, Stored(file, start, name, _BYTE, (size,)))
+        tensors[name] = _constant(
+            tensor, Stored(file, start, name, _BYTE, (size,)), place in signed
+        )
     contents = Contents(tensors, format="TFLite", layout="tflite")
     limits.check_expansion(file, contents.nbytes, file.size)
     return contents
+
+
+def _hybrid_inputs(model: Table, subgraph: Table) -> Iterator[int]:
+    """The inputs of the ops that can take 8-bit weights, and here give floats.
+
+    TensorFlow 1.12 and 1.13 had no type INT8, and stored those signed weights as UINT8.
+    """
+    codes, tensors = model.vector(_OP_CODES, 4), subgraph.vector(_TENSORS, 4)
+    for op in subgraph.tables(_OPS):
+        code = model.item(codes, op.integer(_OP_CODE, "I"))
+        if max(code.integer(_SHORT_CODE, "b"), code.integer(_CODE, "i")) in _HYBRID_OPS:
+            outputs = [subgraph.item(tensors, i) for i in _indices(op, _OUTPUTS)[-1:]]
+            if any(_DTYPES.get(each.integer(_TYPE, "b")) == "float32" for each in outputs):
+                yield from _indices(op, _INPUTS)
+
+
+def _indices(op: Table, field: int) -> list[int]:
+    indices = op.array(field, "int32", "the tensors of an op")
+    limits.check(op.file, "the number of an op's tensors", indices.shape[0], _MOST_OPERANDS)
+    return [index for index in indices.read().tolist() if index >= 0]  # -1 is an absent one
 
 
 def _span(buffer: Table) -> tuple[int, int]:
@@ -182,7 +202,7 @@ def _span(buffer: Table) -> tuple[int, int]:
     return (offset, buffer.integer(_SIZE, "Q")) if offset > 1 else buffer.vector(_DATA, 1)
 
 
-def _constant(tensor: Table, data: Stored) -> Tensor:
+def _constant(tensor: Table, data: Stored, is_hybrid: bool) -> Tensor:
     number = tensor.integer(_TYPE, "b")
     if number not in _DTYPES:
         raise UnsupportedError(
@@ -190,15 +210,17 @@ def _constant(tensor: Table, data: Stored) -> Tensor:
             "Open the model that the file was made from."
         )
     dtype = dtypes.BY_NAME[_DTYPES[number]]
+    if is_hybrid and dtype is _BYTE:
+        dtype = dtypes.BY_NAME["int8"]
     shape = limits.checked_shape(data.file, data.name, tensor.axes(_SHAPE))
     if tensor.integer(_EXTERNAL, "I"):
-        return _Refused(data, dtype, shape, "has its data in another file")
+        return _refused(data, dtype, shape, "has its data in another file")
     if dtype is STRING:
         return _Strings(data, shape)
     if (sparsity := tensor.table(_SPARSITY)) is None:
         stored = _numbers(data, dtype, shape)
     elif dtype.name in _PACKED_BITS:
-        return _Refused(data, dtype, shape, "is both sparse and packed")
+        return _refused(data, dtype, shape, "is both sparse and packed")
     else:
         kept = _numbers(data, dtype, (data.nbytes // dtype.itemsize,))
         stored = _Densified(kept, shape, _levels(sparsity, shape, data), str(data))
@@ -221,7 +243,7 @@ def _numbers(data: Stored, dtype: DType, shape: Shape) -> Tensor:
 def _real(integers: Tensor, quantization: Table, data: Stored) -> Tensor:
     shape = integers.shape
     if quantization.integer(_DETAILS_TYPE, "B"):
-        return _Refused(data, _FLOAT32, shape, "is quantized by blocks or in a way of its own")
+        return _refused(data, _FLOAT32, shape, "is quantized by blocks or in a way of its own")
     scales = quantization.array(_SCALE, "float32", data.name)
     zeros = quantization.array(_ZERO_POINT, "int64", data.name)
     (channels,) = scales.shape

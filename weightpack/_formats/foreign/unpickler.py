@@ -83,7 +83,10 @@ def run(
             case "MARK":
                 marks.append(len(stack))
             case "POP" | "POP_MARK":
-                pop(1 if opcode.name == "POP" else None)
+                is_at_mark = marks[-1:] == [len(stack)]
+                pop(1 if opcode.name == "POP" and not is_at_mark else None)
+            case "DUP":
+                stack.append(stack[-1])
             case "EMPTY_LIST" | "EMPTY_SET":
                 stack.append([])
             case "LIST" | "FROZENSET":
@@ -140,8 +143,8 @@ def as_text(key: object) -> str:
 def _call(callee: Call, arguments: tuple[Any, ...]) -> Any:
     if not isinstance(arguments, tuple):
         raise TypeError("a call has no arguments")
-    if callee.function == "collections.OrderedDict":
-        pairs = arguments[0] if arguments else []  # Python 2 passes them; Python 3 sets them later
+    pairs = arguments[0] if arguments else []  # Python 2 passes them; Python 3 sets them later
+    if callee.function == "collections.OrderedDict" and isinstance(pairs, list):
         made = Ordered(_items([part for key, value in pairs for part in (key, value)]))
         pairs.clear()  # so that a few bytes can't have a long list copied again and again
         return made

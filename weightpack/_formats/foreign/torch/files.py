@@ -10,22 +10,27 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from weightpack._core import limits
-from weightpack._core.contents import Contents
-from weightpack._core.errors import UnsupportedError, damaged, some, warn
+from weightpack._core import limits, nesting
+from weightpack._core.contents import STATE, Contents
+from weightpack._core.dtypes import DType, Shape
+from weightpack._core.errors import UnsupportedError, damaged, some
+from weightpack._core.tensor import Tensor
+from weightpack._formats import diagnosis, header
 from weightpack._formats.foreign import unpickler, zips
 from weightpack._formats.foreign.torch.tensors import Block, Storage, storage_dtype
-from weightpack._formats.foreign.torch.walk import Walk
-from weightpack._formats.payloads import ZipMember
+from weightpack._formats.foreign.torch.walk import WAY_OUT, Walk
+from weightpack._formats.payloads import Stored, ZipMember, Zipped
 from weightpack._storage import File, Stream
 
-FORMAT = "PyTorch"
+FORMAT = nesting.FORMAT
 
+_LONGEST_LOCAL_HEADER = 400
 _MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY = re.compile(
     rb"(?s)\x80[\x02-\x05](\x95.{8})?\x8a\x0a%b|L%dL" % (_MAGIC.to_bytes(10, "little"), _MAGIC)
 )
-_PICKLE = "data.pkl"
+PICKLE = "data.pkl"
+HEADER = "weightpack.json"
 
 
 def is_legacy(head: bytes) -> bool:
@@ -35,7 +40,7 @@ def is_legacy(head: bytes) -> bool:
 def is_zip(members: Collection[str]) -> bool:
     folder = _folder(members)
     is_marked = any(folder + name in members for name in ("version", ".data/version", "data/0"))
-    return is_marked and folder + _PICKLE in members
+    return is_marked and bool(folder)
 
 
 def read(file: File) -> Contents | None:
@@ -48,7 +53,8 @@ def read(file: File) -> Contents | None:
 
 
 def _folder(members: Collection[str]) -> str:
-    return next(iter(members), "").partition("/")[0] + "/"
+    pickles = (name for name in members if name.partition("/")[2] == PICKLE)
+    return next(pickles, "").removesuffix(PICKLE)
 
 
 def read_zip(file: File, members: Mapping[str, ZipMember]) -> Contents:
@@ -58,7 +64,9 @@ def read_zip(file: File, members: Mapping[str, ZipMember]) -> Contents:
             f"{file} is a TorchScript program, which only PyTorch can take apart. If you trust "
             'it, save its weights: torch.save(torch.jit.load(path).state_dict(), "weights.pt").'
         )
-    has_checksums = members[folder + _PICKLE].crc32 != 0  # PyTorch can be told to write none
+    if min(found.offset for found in members.values()) > _LONGEST_LOCAL_HEADER + len(folder):
+        raise diagnosis.refusal(file, diagnosis.DISTRIBUTED)  # several files, end to end
+    has_checksums = any(found.crc32 for found in members.values())  # PyTorch can write none
 
     def member(name: str) -> ZipMember:
         if folder + name not in members:
@@ -70,10 +78,27 @@ def read_zip(file: File, members: Mapping[str, ZipMember]) -> Contents:
         limits.check(file, f"the size of {name}", member(name).size, limits.HEADER_BYTES)
         return member(name).read_whole(name)
 
+    def open_tensor(entry: header.Entry, dtype: DType, shape: Shape, size: int, crc: int) -> Tensor:
+        name, found = entry["name"], member(entry["place"])
+        if found.size != size:
+            raise damaged(file, f"expected {size:,} bytes of {name!r}, found {found.size:,}")
+        if found.deflated:
+            return Zipped(found, name, dtype, shape, size, crc)
+        return Stored(file, found.offset, name, dtype, shape, size, crc)
+
+    def audit() -> None:
+        """Checks the members that we skip and `torch.load` depends on."""
+        for name in (PICKLE, "byteorder", "version"):
+            whole(name)
+
+    if folder + HEADER in members:
+        ours = header.decode(whole(HEADER), file, FORMAT, open_tensor)
+        ours.audits.append(audit)
+        return ours
     byte_order = whole("byteorder") if f"{folder}byteorder" in members else b"little"
     if byte_order not in (b"little", b"big"):
         raise damaged(file, f"expected little or big as its byte order, found {byte_order[:20]!r}")
-    data = whole(_PICKLE)
+    data = whole(PICKLE)
     storages = _Storages(lambda key, size: Block(size, member(f"data/{key}"), byte_order == b"big"))
     with unpickler.parsing(file):
         root = unpickler.run(io.BytesIO(data), persistent=storages.load)
@@ -155,12 +180,8 @@ def _describe(root: Any, file: File, pickle_size: int) -> Contents:
             "code. If you trust it, save its weights where its classes can be imported: "
             f'torch.save(torch.load(path, weights_only=False){place}.state_dict(), "weights.pt").'
         )
-    if walk.left_out:
-        listed = some([f"{name or 'all'}: {reason}" for name, reason in walk.left_out.items()])
-        way_out = "Save plain dense tensors, as from to_dense(), dequantize() or state_dict()."
-        if not contents.tensors:
-            raise UnsupportedError(
-                f"{file} has only tensors that we can't read: {listed}. {way_out}"
-            )
-        warn(f"{file}: left out tensors that we can't read: {listed}. {way_out}")
+    if walk.unreadable and len(walk.unreadable) == len(contents.tensors):
+        listed = some([f"{name or 'all'}: {reason}" for name, reason in walk.unreadable.items()])
+        raise UnsupportedError(f"{file} has only tensors that we can't read: {listed}. {WAY_OUT}")
+    contents.notes |= dict.fromkeys(walk.objects, STATE)
     return contents

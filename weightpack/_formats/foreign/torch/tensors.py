@@ -13,7 +13,7 @@ from weightpack._core.tensor import Bytes, Computed, Derived, Tensor, read_bits
 from weightpack._formats.foreign.unpickler import Call
 from weightpack._formats.payloads import BigEndian, Stored, ZipMember
 
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     "Double": "float64",
     "Float": "float32",
     "Half": "float16",
@@ -34,10 +34,14 @@ _STORAGE_DTYPES = {
 _VIEWS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter")
 _SUBCLASSES = ("_rebuild_from_type", "_rebuild_from_type_v2")
-_FROM_DEVICES = ("_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy")
+_FROM_DEVICES = (
+    "_rebuild_xla_tensor",
+    "_rebuild_device_tensor_from_cpu_tensor",
+    "_rebuild_device_tensor_from_numpy",
+)
 _UNREADABLE = {
-    "_rebuild_sparse_tensor": "sparse",
-    "_rebuild_sparse_csr_tensor": "sparse",
+    "_rebuild_sparse_tensor": "sparse in blocks",
+    "_rebuild_sparse_csr_tensor": "sparse in blocks",
     "_rebuild_qtensor": "quantized",
     "_rebuild_meta_tensor_no_storage": "on the meta device, with no values",
     "_rebuild_nested_tensor": "nested",
@@ -66,7 +70,7 @@ class Storage:
 
 
 def storage_dtype(storage_class: Call) -> DType:
-    return dtypes.BY_NAME[_STORAGE_DTYPES[storage_class.name.removesuffix("Storage")]]
+    return dtypes.BY_NAME[STORAGE_DTYPES[storage_class.name.removesuffix("Storage")]]
 
 
 class Run(Tensor):
@@ -168,7 +172,16 @@ def why_unreadable(value: Call | Storage) -> str | None:
         return None
     if value.name == _VIEWS[-1] and value.arguments[6].name not in dtypes.BY_NAME:
         return f"of dtype {value.arguments[6].name}"
+    if value.name in _VIEWS and isinstance(value.arguments[0], Call):
+        return "in a pickle of its own"
     return _UNREADABLE.get(value.name)
+
+
+def sparse_layout(value: Call | Storage) -> str | None:
+    if isinstance(value, Storage) or not value.name.startswith("_rebuild_sparse"):
+        return None
+    layout = value.arguments[0]
+    return str(layout.arguments[0] if layout.arguments else layout.function)
 
 
 def view(value: Call | Storage, name: str, where: object) -> tuple[Tensor, object]:
