@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from helpers import ML_DTYPES, NUMPY_DTYPES, RUN, command, damage, random, refused, strings, warns
+from helpers import ML_DTYPES, NUMPY_DTYPES, RUN, command, damage, random, refused, strings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -262,12 +262,10 @@ def test_convert_says_what_it_wrote_on_a_terminal_only(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.weights.h5", "a.Weights.H5"])
-def test_keras_ending_tells_the_way_to_a_keras_file(tmp_path, name):
-    with warns("keras.restore.*save_weights"):
-        wp.save(tmp_path / name, {"w": random(2)})
-    with warns("keras.restore.*save_weights"):
-        wp.convert(RUN, tmp_path / name, overwrite=True)
-    assert wp.diff(RUN, tmp_path / name).equal
+def test_a_name_that_promises_keras_is_refused(tmp_path, name):
+    with pytest.raises(wp.UsageError, match="save_weights"):
+        wp.convert(RUN, tmp_path / name)
+    assert not (tmp_path / name).exists()
 
 
 def test_notebook_tables_are_escaped_bounded_and_read_no_data(saved):

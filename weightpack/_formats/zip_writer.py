@@ -4,7 +4,6 @@ import struct
 
 from weightpack._core import deflate
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, crc32c, zip_crc32
-from weightpack._formats.foreign import npy
 from weightpack._storage import Sink
 
 _LOCAL = struct.Struct("<4s5H3I2H")
@@ -16,7 +15,7 @@ _MAX32, _MAX16 = 0xFFFFFFFF, 0xFFFF
 _UTF8_NAMES, _DEFLATED = 0x800, 8
 _TIME_AND_DATE = (0, 0x21)  # the start of 1980, so that no clock gets into the file
 _MADE_BY_UNIX, _READABLE_FILE = 0x032D, 0o100644 << 16
-_ALIGNMENT_FIELD = 0xD935
+_ALIGNMENT_FIELD, _ALIGNMENT = 0xD935, 64
 EMPTY = _END.pack(b"PK\5\6", *[0] * 7)
 
 
@@ -83,8 +82,8 @@ class ZipWriter:
     ) -> bytes:
         extra = struct.pack("<2H2Q", 1, 16, size, stored) if large else b""
         if not self._method:
-            padding = -(start + _LOCAL.size + len(name) + len(extra) + 6) % npy.ALIGNMENT
-            extra += struct.pack("<3H", _ALIGNMENT_FIELD, 2 + padding, npy.ALIGNMENT)
+            padding = -(start + _LOCAL.size + len(name) + len(extra) + 6) % _ALIGNMENT
+            extra += struct.pack("<3H", _ALIGNMENT_FIELD, 2 + padding, _ALIGNMENT)
             extra += bytes(padding)
         sizes = (_MAX32, _MAX32) if large else (stored, size)
         kind = (45 if large else 20, _UTF8_NAMES, self._method, *_TIME_AND_DATE)

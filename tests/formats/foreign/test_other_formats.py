@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import NUMPY_DTYPES, RUN, assert_same, command, random, refused, roles, strings, warns
+from helpers import NUMPY_DTYPES, RUN, assert_same, command, random, refused, roles, strings
 
 import weightpack as wp
 
@@ -122,9 +122,8 @@ def test_sharded_safetensors(tmp_path):
 def test_what_safetensors_cannot_hold_is_named(tmp_path):
     with refused("'words'"):
         wp.save(tmp_path / "a.safetensors", {"words": strings(b"a")})
-    with warns("_CHECKPOINTABLE_OBJECT_GRAPH"):
-        wp.save(tmp_path / "a.safetensors", {"w": random(2), "_CHECKPOINTABLE_OBJECT_GRAPH": b""})
-    assert list(wp.load(tmp_path / "a.safetensors")) == ["w"]
+    wp.save(tmp_path / "a.safetensors", {"w": random(2), "_CHECKPOINTABLE_OBJECT_GRAPH": b""})
+    assert list(wp.load(tmp_path / "a.safetensors")) == ["w", "_CHECKPOINTABLE_OBJECT_GRAPH"]
 
 
 def test_merging(tmp_path):
