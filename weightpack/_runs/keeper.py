@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
@@ -83,13 +84,18 @@ class Keeper:
                 raise ExistsError(
                     f"{location} is another tool's, so it is never replaced. Move it."
                 )
+        return [checkpoint for checkpoint in whole if is_ours(checkpoint)], broken
+
+    def check_is_newest(self, step: int) -> None:
+        series.steadily(self._steps.survey, partial(self._refuse_later, step))
+
+    def _refuse_later(self, step: int, run: Run) -> None:
         if later := next(filter(self._steps.is_whole, _later(run, step)), None):
             raise UsageError(
                 f"Can't save step {step}: {self._folder} has the later step {later.step}, which "
                 "would stay the latest. To go on from an earlier step, first call "
                 "run.roll_back(that_step), which sets the later ones aside. Or use another folder."
             )
-        return [checkpoint for checkpoint in whole if is_ours(checkpoint)], broken
 
     def roll_back(self, step: int) -> list[int]:
         with self._folder.lock():

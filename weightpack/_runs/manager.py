@@ -144,6 +144,8 @@ class CheckpointManager:
         contents = labelled(contents_of(tensors), step, series.signature(self._format) | about)
         if not all(isinstance(contents.metadata[key], dict) for key in about):
             raise UsageError("Expected mappings as `metrics` and `config`.")
+        # Now, since the order of saves is that of the calls, whenever their files are written.
+        self._keeper.check_is_newest(step)
         commit = partial(self._keeper.commit, step, overwrite)
         if background:
             self._keeper.occupants(step, overwrite)
