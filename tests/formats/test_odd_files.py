@@ -140,3 +140,12 @@ def test_large_constants_in_a_saved_model_are_kept(tmp_path):
     module.gain.assign(0.0)
     wp.tf.restore(tmp_path, module)
     assert module.gain == 2
+
+
+def test_records_in_an_hdf5_file_stop_a_conversion(tmp_path):
+    with h5py.File(source := tmp_path / "a.h5", "w") as file:
+        file.update({"w": np.ones(2), "table": np.zeros(2, "i4,f4")})
+    with pytest.raises(wp.UnsupportedError, match="'table' holds"):
+        wp.convert(source, tmp_path / "a.npz")
+    wp.convert(source, tmp_path / "a.npz", exclude="table")
+    assert list(wp.load(tmp_path / "a.npz")) == ["w"]

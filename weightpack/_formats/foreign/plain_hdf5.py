@@ -14,7 +14,7 @@ from weightpack._core.arrays import as_tensor
 from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import UnsupportedError, WeightpackError, damaged, some, warn
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, bytes_of, slabs
-from weightpack._formats.payloads import BigEndian, Stored, checked
+from weightpack._formats.payloads import BigEndian, Refused, Stored, checked
 from weightpack._storage import File
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -101,12 +101,18 @@ def scan(root: Any, file: File) -> dict[str, Tensor]:
         if tensor := _tensor(item, path, file):
             tensors[path] = tensor
             declared += tensor.nbytes
+        elif item.shape is not None:
+            message = (
+                f"{file}: dataset {path!r} holds {item.dtype!s:.100}, which is no tensor's dtype. "
+                "Leave it out with --exclude, or save each of its fields as a dataset."
+            )
+            tensors[path] = Refused(dtypes.BY_NAME["uint8"], (), message)
         else:
             left_out.append(path)
     if "weightpack" not in root.attrs:
         limits.check_expansion(file, declared, file.size)
     if left_out:
-        warn(f"{file}: left out {some(left_out)}, which are links or are not tensors.")
+        warn(f"{file}: left out {some(left_out)}, which are links or have no values.")
     return tensors
 
 
