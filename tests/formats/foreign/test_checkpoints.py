@@ -176,7 +176,7 @@ def test_frozen_graph(tmp_path):
         proto = tf.make_tensor_proto([1.0, 2.0], shape=(4,))
         tf.raw_ops.Const(value=proto, dtype=tf.float32, name="short")
         (tmp_path / "frozen").write_bytes(graph.as_graph_def().SerializeToString())
-        tf1.Variable(1.0, name="loose")
+        tf1.Variable([1.0, 2.0], name="loose")
         (tmp_path / "thawed").write_bytes(graph.as_graph_def().SerializeToString())
     assert_same(wp.load(tmp_path / "frozen"), values | {"short": np.float32([1, 2, 2, 2])})
     with pytest.raises(wp.UnsupportedError, match="not frozen.*'loose'"):

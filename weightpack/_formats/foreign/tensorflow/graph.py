@@ -14,7 +14,7 @@ from weightpack._storage import File, Location
 _VARIABLE_OPS = (b"Variable", b"VariableV2", b"VarHandleOp")
 _NODE, _LIBRARY = 1, 2
 _NAME, _OP, _ATTRIBUTE = 1, 2, 5
-_KEY, _VALUE, _TENSOR = 1, 2, 8
+_KEY, _VALUE, _SHAPE, _TENSOR = 1, 2, 7, 8
 _FUNCTION, _SIGNATURE, _BODY = 1, 1, 3
 _META_GRAPHS, _GRAPH_DEF = 2, 2
 _LARGE_CONSTANT_BYTES = 4096
@@ -97,11 +97,12 @@ def _whole(file: File) -> memoryview:
 
 def _constants(graph: memoryview, file: File) -> Contents:
     tensors: dict[str, Tensor] = {}
-    variables, was_frozen = [], False
+    variables, was_frozen, lacks_arrays = [], False, False
     for scope, node in _nodes(graph, file):
         name, op = scope + messages.text(wire.one(node, _NAME, file)), wire.one(node, _OP, file)
         if op in _VARIABLE_OPS:
             variables.append(name)
+            lacks_arrays |= not _is_one_number(node, file)
         if bytes(op) == b"Identity":  # freezing leaves the op that read a variable
             was_frozen |= name.endswith("/ReadVariableOp") or (
                 name.endswith("/read") and name.removesuffix("/read") in tensors
@@ -114,13 +115,13 @@ def _constants(graph: memoryview, file: File) -> Contents:
             tensors[name] = tensor
     contents = Contents(tensors, origin=str(file), format="frozen graph", layout="tf")
     limits.check_expansion(file, contents.nbytes, file.size)
-    if variables and not was_frozen:
+    if lacks_arrays and not was_frozen:
         raise UnsupportedError(
             f"{file} is not frozen: the values of its variables {some(variables)} are not in the "
             "file. Give the path of the checkpoint that goes with it."
         )
-    if variables:  # a streaming model keeps its state in variables
-        warn(f"{file} is frozen but for {some(variables)}, whose values are not in the file.")
+    if variables:  # such as a step counter, or the state of a streaming model
+        warn(f"{file} is not frozen for {some(variables)}, whose values are not in the file.")
     return contents
 
 
@@ -137,6 +138,15 @@ def _nodes(
         limits.check(file, "the length of a name", len(name), limits.NAME_CHARACTERS)
         for node in wire.every(function, _BODY, file):
             yield f"{name}/", node
+
+
+def _is_one_number(variable: memoryview, file: File) -> bool:
+    for attribute in wire.every(variable, _ATTRIBUTE, file):
+        if bytes(wire.one(attribute, _KEY, file)) == b"shape":
+            found = wire.one(wire.one(attribute, _VALUE, file), _SHAPE, file)
+            shape = messages.parse("Shape", found, file)
+            return not shape.unknown_rank and all(dim.size == 1 for dim in shape.dim)
+    return False
 
 
 def _constant(node: memoryview, name: str, file: File) -> Tensor | None:
