@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from weightpack._core.graphs import CarriedGraph
 from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import Tensor
 
@@ -55,6 +56,8 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each optimizer, the hyperparameters that are not tensors."""
+    graph: CarriedGraph | None = None
+    """Without one, `metadata["keras"]` may still hold a model's configuration."""
     has_header: bool = False
     """Whether weightpack wrote it, so that its notes and step are stored and not inferred."""
     is_tf_checkpoint: bool = False

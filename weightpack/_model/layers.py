@@ -40,6 +40,10 @@ class Layer:
     """Whether its tensors are known to be one layer's, and don't merely share a scope."""
     title: str = ""
     """What its model called it, where a file keeps it at another path."""
+    rank: int | None = None
+    """Its place in the running order, where a graph shows it."""
+    fed_by: tuple[int, ...] = ()
+    """The ranks of the nearest layers whose outputs reach it."""
     saved_words: Mapping[str, str] = field(default_factory=dict)
     """The file's word for each part, where a rename or the structure gave it another."""
 

@@ -10,7 +10,7 @@ from weightpack._core.contents import LAYOUTS, Layout
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError
 from weightpack._edits.renaming import Rename
-from weightpack._storage import StorageOptions
+from weightpack._storage import PathLike, StorageOptions
 
 Extra = Mapping[str, Any]
 Globs = str | Sequence[str]
@@ -34,6 +34,7 @@ class Options:
     transforms: Transforms | None = None
     match: Matching = "auto"
     example: Any = None
+    graph: PathLike | None = None
     storage_options: StorageOptions = None
 
     def __post_init__(self) -> None:

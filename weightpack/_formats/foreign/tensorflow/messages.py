@@ -81,22 +81,31 @@ def text(name: Bytes) -> str:
 
 @cache
 def _classes() -> dict[str, Any]:
+    return classes_of(_MESSAGES, {})
+
+
+def classes_of(messages: dict[str, str], enums: dict[str, dict[str, int]]) -> dict[str, Any]:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     field_type: Any = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="weightpack.proto", package="weightpack")
-    for name, fields in _MESSAGES.items():
+    for name, numbers in enums.items():
+        values = file.enum_type.add(name=name).value
+        for word, value in numbers.items():
+            values.add(name=word, number=value)
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for number, field_name, kind in map(str.split, fields.split(",")):
             label = field_type.LABEL_REPEATED if "*" in kind else field_type.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=int(number), label=label)
-            if (kind := kind.rstrip("*")) in _MESSAGES:
-                field.type, field.type_name = field_type.TYPE_MESSAGE, f".weightpack.{kind}"
+            if (kind := kind.rstrip("*")) in messages or kind in enums:
+                field.type = field_type.TYPE_ENUM if kind in enums else field_type.TYPE_MESSAGE
+                field.type_name = f".weightpack.{kind}"
             else:
                 field.type = getattr(field_type, f"TYPE_{kind.upper()}")
     pool: Any = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"weightpack.{name}"))
-        for name in _MESSAGES
+        for name in messages
     }
