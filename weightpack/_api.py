@@ -34,12 +34,16 @@ else:
 
 
 @public
-def open(source: Source, *, storage_options: StorageOptions = None) -> Archive:
+def open(
+    source: Source, *, graph: OneSource | None = None, storage_options: StorageOptions = None
+) -> Archive:
     """Open weights in any format, without reading the tensors yet.
 
     Args:
         source: A path, a URL, a binary file object, an `Archive` or a mapping of arrays. A list of
             them is merged.
+        graph: The model's graph, for a source that carries none: a .meta, .pb or .pbtxt file, a
+            SavedModel, a Keras model or its JSON, or any source that carries one.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:
@@ -59,7 +63,7 @@ def open(source: Source, *, storage_options: StorageOptions = None) -> Archive:
         array([1., 1.])
     """
     with Opener(storage_options) as opener:
-        return opener.archive(opener.merged(source))
+        return opener.archive(opener.merged(source, graph))
 
 
 @public

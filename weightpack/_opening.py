@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from weightpack import names
-from weightpack._archive import Archive, Source
+from weightpack._archive import Archive, OneSource, Source
 from weightpack._core import layouts, provenance, readers, state_dicts
 from weightpack._core.arrays import as_tensor
 from weightpack._core.contents import STATE, WEIGHT, Contents, Layout, Note
 from weightpack._core.errors import UsageError
 from weightpack._core.provenance import Provenance
 from weightpack._edits.merge import merge
-from weightpack._formats import resolving
+from weightpack._formats import given_graphs, resolving
 from weightpack._formats.foreign import shards
 from weightpack._formats.foreign.tensorflow import state_file
 from weightpack._formats.foreign.tensorflow.roles import add_roles
@@ -44,13 +44,17 @@ class Opener:
     def archive(self, contents: Contents) -> Archive:
         return Archive(contents, self._locations)
 
-    def merged(self, source: Source) -> Contents:
+    def merged(self, source: Source, graph: OneSource | None = None) -> Contents:
         given = self._distinct(source)
         each = list(map(_read, given))
         parts = shards.rejoined(list(zip(given, each, strict=True)))
         whole = parts[0] if len(parts) == 1 else merge(parts, add_roles)
         whole.readers = readers.of_all(part.readers for part in each)
-        return whole
+        if graph is None:
+            return whole
+        if isinstance(graph, Mapping):
+            return replace(whole, graph=given_graphs.carried_by(contents_of(graph)))
+        return replace(whole, graph=given_graphs.at(self._locate(graph)))
 
     def each(self, source: Source) -> list[Contents]:
         """The sources of one result. Each is as private as any, whichever the result copies."""
@@ -89,10 +93,12 @@ class Opener:
 
 
 @contextmanager
-def opened(source: Source, options: StorageOptions = None) -> Iterator[Contents]:
+def opened(
+    source: Source, options: StorageOptions = None, graph: OneSource | None = None
+) -> Iterator[Contents]:
     opener = Opener(options)
     try:
-        yield opener.merged(source)
+        yield opener.merged(source, graph)
     finally:
         opener.close()
 

@@ -42,6 +42,23 @@ WEIGHT = Note()
 STATE = Note("state")
 
 
+class _FoundWhenNeeded:
+    """A field that may be given a search in place of a graph, since listing has no use for one."""
+
+    def __get__(self, contents: "Contents | None", owner: type) -> CarriedGraph | None:
+        if contents is None:
+            return None  # the field's default
+        if callable(vars(contents)["graph"]):
+            vars(contents)["graph"] = vars(contents)["graph"]()
+        graph: CarriedGraph | None = vars(contents)["graph"]
+        return graph
+
+    def __set__(
+        self, contents: "Contents", graph: CarriedGraph | Callable[[], CarriedGraph | None] | None
+    ) -> None:
+        vars(contents)["graph"] = graph
+
+
 @dataclass
 class Contents:
     tensors: dict[str, Tensor]
@@ -56,7 +73,7 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     hyperparameters: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each optimizer, the hyperparameters that are not tensors."""
-    graph: CarriedGraph | None = None
+    graph: _FoundWhenNeeded = _FoundWhenNeeded()
     """Without one, `metadata["keras"]` may still hold a model's configuration."""
     has_header: bool = False
     """Whether weightpack wrote it, so that its notes and step are stored and not inferred."""

@@ -29,7 +29,7 @@ _by_id: dict[int, _Entry] = {}
 
 def facts_of(source: Contents) -> Contents:
     """The source without its tensors, so that no array keeps a file open."""
-    return replace(source, tensors={}, audits=[])
+    return replace(source, tensors={}, audits=[], graph=None)
 
 
 def remember(name: str, array: Array, facts: Contents) -> None:

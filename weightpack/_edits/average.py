@@ -29,6 +29,7 @@ def average(sources: list[Contents]) -> Contents:
     # The newest may be a plain dict, and another source know what its layers are.
     notes = {n: note for s in sources for n, note in s.notes.items() if note.kind and n in weights}
     mean = replace(newest, tensors=tensors, notes=notes | newest.notes, audits=[])
+    mean.graph = next(filter(None, (each.graph for each in (newest, *sources))), None)
     layouts.assign(mean, layouts.known_in([newest, *sources]))
     return mean
 

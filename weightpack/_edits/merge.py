@@ -9,7 +9,7 @@ from weightpack._core.errors import UsageError, warn
 
 
 def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Contents:
-    """Where the sources' steps or metadata disagree, the first to have a value gives it."""
+    """Where the sources' steps, graphs or metadata disagree, the first to have a value gives it."""
     merged = Contents({}, origin=" + ".join(part.origin for part in parts), format="merged")
     merged.is_local = all(part.is_local for part in parts)
     holders: dict[str, str] = {}
@@ -39,6 +39,7 @@ def merge(parts: list[Contents], add_roles: Callable[[Contents], None]) -> Conte
             merged.step = part.step
         elif part.step not in (None, merged.step):
             warn(f"{part.origin} is from step {part.step}, and is merged with step {merged.step}.")
+    merged.graph = next(filter(None, (part.graph for part in parts)), None)
     add_roles(merged)  # slots in one source may belong to weights in another
     layouts.assign(merged, layouts.known_in(parts))
     merged.has_checksums = all(part.has_checksums for part in parts)

@@ -8,6 +8,7 @@ as strings. The entry of a sliced variable lists its pieces, which have entries 
 import math
 import re
 import struct
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,14 @@ from weightpack._core.errors import (
 from weightpack._core.tensor import Computed, Derived, Tensor, crc32c, split_strings
 from weightpack._dialects.objects import VARIANT
 from weightpack._formats import diagnosis
-from weightpack._formats.foreign.tensorflow import messages, record, slices, wire
+from weightpack._formats.foreign.tensorflow import (
+    graph_files,
+    messages,
+    object_graph,
+    record,
+    slices,
+    wire,
+)
 from weightpack._formats.foreign.tensorflow.table import Table, mask, unmask
 from weightpack._formats.payloads import BigEndian, Stored, check_crc, check_within_files
 from weightpack._storage import File, Location
@@ -83,6 +91,8 @@ def _read(prefix: Location, index: File) -> Contents:
     )
     if bundle.header.weightpack:
         record.apply(bundle.header.weightpack, contents, index)
+    may_share = not contents.has_record and object_graph.KEY not in tensors
+    contents.graph = partial(graph_files.of_checkpoint, prefix, may_share)
     return contents
 
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import DamagedError, UnsupportedError, damaged, some, warn
+from weightpack._core.graphs import CarriedGraph
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats.foreign.tensorflow import messages, tensor_proto, wire
 from weightpack._storage import File, Location
@@ -56,7 +58,9 @@ def matches(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    return _constants(_whole(file), file)
+    contents = _constants(_whole(file), file)
+    contents.graph = CarriedGraph("graph_def", str(file), partial(_bytes_of, file))
+    return contents
 
 
 def read_saved_model(file: File) -> Contents | None:
@@ -65,6 +69,7 @@ def read_saved_model(file: File) -> Contents | None:
     if any(wire.one(node, _OP, file) in _VARIABLE_OPS for node in wire.every(graph, _NODE, file)):
         return None
     contents = _constants(graph, file)
+    contents.graph = CarriedGraph("saved_model", str(file), partial(_bytes_of, file))
     return contents if any(map(_could_be_weight, contents.tensors.values())) else None
 
 
@@ -88,6 +93,10 @@ def constant_weights(location: Location) -> dict[str, Tensor]:
             has_large |= len(node) >= _LARGE_CONSTANT_BYTES
     limits.check_expansion(file, sum(each.nbytes for each in tensors.values()), file.size)
     return tensors if has_large else {}
+
+
+def _bytes_of(file: File) -> bytes:
+    return bytes(_whole(file))
 
 
 def _whole(file: File) -> memoryview:

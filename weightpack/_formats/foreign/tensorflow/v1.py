@@ -6,6 +6,7 @@ is all in one piece, is an entry that holds a TensorProto.
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
@@ -13,7 +14,7 @@ from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import NotFoundError, UnsupportedError, damaged
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats import diagnosis
-from weightpack._formats.foreign.tensorflow import messages, slices, tensor_proto, wire
+from weightpack._formats.foreign.tensorflow import graph_files, messages, slices, tensor_proto, wire
 from weightpack._formats.foreign.tensorflow.table import Table
 from weightpack._storage import File, Location
 
@@ -97,6 +98,7 @@ def _read_tables(files: list[File], origin: Location) -> Contents:
         tensors,
         format="TensorFlow V1 checkpoint",
         layout="tf",
+        graph=partial(graph_files.of_checkpoint, origin),
         has_checksums=True,
         is_tf_checkpoint=True,
     )
