@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from weightpack import tensorboard as tensorboard
     from weightpack import tf as tf
     from weightpack import torch as torch
+    from weightpack._model.layer_info import LayerInfo
     from weightpack._restore.report import Report, RestoreError
     from weightpack._runs.interrupts import deferred_interrupt
     from weightpack._runs.manager import CheckpointManager
@@ -56,6 +57,7 @@ __all__ = [
     "DamagedError",
     "Diff",
     "ExistsError",
+    "LayerInfo",
     "NotFoundError",
     "Report",
     "RestoreError",
@@ -83,6 +85,7 @@ __all__ = [
 _ON_DEMAND = {
     "Checkpoint": "_runs.steps",
     "CheckpointManager": "_runs.manager",
+    "LayerInfo": "_model.layer_info",
     "Report": "_restore.report",
     "RestoreError": "_restore.report",
     "TraceDiff": "_traces.comparison",

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice, starmap
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from weightpack._core.errors import NoSuchTensorError, printable, some
 from weightpack._core.public import abridged, public
 from weightpack._core.tensor import Tensor
 from weightpack._storage import Location, PathLike, Readable
+
+if TYPE_CHECKING:
+    from weightpack._model.layer_info import LayerInfo
 
 OneSource: TypeAlias = PathLike | Readable | Mapping[str, Any]
 Source: TypeAlias = OneSource | Sequence[OneSource]
@@ -205,6 +209,27 @@ class Archive(_ByName[Array]):
             True
         """
         return None if self._contents.layout == "given" else self._contents.layout
+
+    @cached_property
+    def layers(self) -> "list[LayerInfo]":
+        """The layers that have tensors, as `LayerInfo`s, in running order where that is known.
+
+        They come from the source's graph, which is read only now, or else from its names.
+
+        Raises:
+            DamagedError: The graph is cut short or corrupt.
+            UsageError: The graph is of another model.
+
+        Example:
+            >>> import numpy as np
+            >>> import weightpack as wp
+            >>> [layer] = wp.open({"fc/kernel": np.ones((2, 3)), "fc/bias": np.ones(3)}).layers
+            >>> layer.name, layer.tensors["kernel"]
+            ('fc', 'fc/kernel')
+        """
+        from weightpack._graph import describing
+
+        return describing.layers_of(self._contents)
 
     def close(self) -> None:
         """Close the source's files. Arrays that were already read stay valid.

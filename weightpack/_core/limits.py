@@ -16,6 +16,7 @@ NESTED_ARCHIVES = 4
 STRING_TENSOR_BYTES = (2 << 30) - 1  # the largest NumPy record
 MESSAGE_BYTES = 2 << 30  # protobuf's own bound, which holds for graphs and V1 blocks
 GRAPH_TEXT_BYTES = 64 << 20
+RUN_ELEMENTS = 1 << 30  # in one tensor that an op makes
 OPS = 500_000  # in a graph, with each call of a function spelt out
 FREE_EXPANSION_BYTES = 512 << 20
 EXPANSION_RATIO = 100

@@ -82,7 +82,7 @@ def described(classes: Sequence[str], get: Lookup) -> tuple[str | None, dict[str
             elif key.endswith("activation") and isinstance(getattr(value, "__name__", value), str):
                 settings.setdefault(key, getattr(value, "__name__", value))
     if "EinsumDense" in classes:
-        settings |= _einsum(str(get("equation")), str(get("bias_axes") or ""))
+        settings |= einsum_settings(str(get("equation")), str(get("bias_axes") or ""))
     return row.kind, settings
 
 
@@ -103,7 +103,7 @@ def _row_for(classes: tuple[str, ...]) -> LayerClass | None:
     return next(fitting, None)
 
 
-def _einsum(equation: str, bias_axes: str) -> Settings:
+def einsum_settings(equation: str, bias_axes: str) -> Settings:
     match = _EQUATION.fullmatch(equation.replace(" ", ""))
     given, kernel, result = match.groups() if match else ("", "", "")
     inputs = "".join(axis for axis in given if axis in kernel and axis not in result)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,9 @@ from weightpack._dialects.keras import counters
 from weightpack._dialects.keras.layers import SavedLayers, with_own_states
 from weightpack._dialects.paths import UNNAMED, group, last, split_path
 from weightpack._dialects.torch.names import unwrapped, with_inner_names
+from weightpack._model.kinds import PART_WORDS
 from weightpack._model.kinds.settings import from_numbers
+from weightpack._model.layer_info import LayerInfo
 from weightpack._model.layers import RECURRENT, STOCK, Layer
 from weightpack._model.model import Model
 from weightpack._model.values import Value
@@ -34,6 +36,7 @@ _CLASS_NAME = re.compile(
     r"conv\dd_transpose|deconvolution2d|(layer|group|instance)_normalization"
     r"|(Layer|Group|Instance)Norm"
 )
+_CELL = re.compile(r"(?i)cell(_\d+)?/|(lstm|gru|rnn)(_\d+)?/(kernel|recurrent_kernel|weights)")
 _TORCH_WORD = re.compile(r"(\w+_)?weight(_\w+)?")
 _TF_WORD = re.compile(r"(\w+_)?(kernel|weights)|[wW]")
 
@@ -69,20 +72,28 @@ class Source(Model):
     """A saved model. Its tensors have the caller's names, and are grouped as they were saved."""
 
     def __init__(
-        self, stored: Contents, contents: Contents | None = None, moves: Mapping[str, str] = {}
+        self,
+        stored: Contents,
+        contents: Contents | None = None,
+        moves: Mapping[str, str] = {},
+        shown: Sequence[LayerInfo] = (),
     ) -> None:
-        """`contents` is `stored` after the renames in `moves`."""
+        """`contents` is `stored` after the renames in `moves`. Its graph has `shown` its layers."""
         super().__init__(contents=contents or stored)
         self.stored, self.origin = stored, stored.origin
         self.chosen = set(moves.values())
         """The names that the caller gave."""
         self._stored_names = {new: old for old, new in moves.items()}
         self._keras = SavedLayers(stored)
+        self._ranks = {info.name: rank for rank, info in enumerate(shown)}
+        self._shown = {n: info for info in reversed(shown) for n in info.tensors.values()}
         self.made_up = {moves.get(name, name) for name in self._keras.made_up()} - self.chosen
         """Tensors whose layer is called only by its class and a counter, among others like it."""
         paths = ((moves.get(n, n), _path(n, stored.note(n))) for n in stored.named("weight"))
         layers = group(paths, self.contents.tensors, self.may_be_cell)
-        self.layers = list(map(self._described, layers.values()))
+        self.layers = [
+            self._described(each) for scope in layers.values() for each in self._apart(scope)
+        ]
 
     def stored_name(self, name: str) -> str:
         return self._stored_names.get(name, name)
@@ -128,6 +139,8 @@ class Source(Model):
 
     def in_saved_order(self) -> list[Layer]:
         """The layers in the order in which they were made or run. Empty if the file lost it."""
+        if running := [layer for layer in self.layers if layer.rank is not None]:
+            return sorted(running, key=lambda layer: layer.rank or 0)
         notes = {layer: self.stored.note(self.stored_name(layer.first)) for layer in self.layers}
         ranks = {layer: self._rank(note) for layer, note in notes.items()}
         if placed := [layer for layer, rank in ranks.items() if rank]:
@@ -148,11 +161,45 @@ class Source(Model):
     def _label_counts(self) -> Counter[str | None]:
         return Counter(self.stored.note(name).label for name in self.stored.named("weight"))
 
+    def _apart(self, scope: Layer) -> list[Layer]:
+        """The layers that the graph shows in a scope, where the names alone don't."""
+        members: dict[str | None, dict[str, str]] = {}
+        for word, name in scope.parts.items():
+            info = self._info(self.stored_name(name))
+            if info is None or info.kind in RECURRENT or scope.thirds:
+                members.setdefault(None, {})[word] = word
+            else:
+                part = next(p for p, n in info.tensors.items() if n == self.stored_name(name))
+                members.setdefault(info.name, {})[part] = word
+        shown = [words for name, words in members.items() if name is not None]
+        if not shown or (len(shown) == 1 and PART_WORDS.issuperset(shown[0].values())):
+            return [scope]
+        layers = []
+        for name, words in members.items():
+            is_usual = name is None or PART_WORDS.issuperset(words.values())
+            layer = scope.narrowed({word: word for word in words.values()} if is_usual else words)
+            own = f"{scope.path}/{next(iter(words.values()))}".lstrip("/")
+            keeps_path = name is None or len(members) == 1
+            layers.append(layer if keeps_path else replace(layer, path=own, is_certain=True))
+        return layers
+
+    def _info(self, name: str) -> LayerInfo | None:
+        """What the graph shows of a tensor's layer, if we could make that out."""
+        info = self._shown.get(name)
+        is_in_unknown_cell = info and info.kind == "dense" and _CELL.search(f"{name}/{info.name}")
+        return None if not info or info.kind == "other" or is_in_unknown_cell else info
+
     def _described(self, layer: Layer) -> Layer:
         name = self.stored_name(layer.parts[layer.main])
         note = self.stored.note(name)
         title = split_path(note.label, self.may_be_cell(layer.first))[0] if note.label else ""
         kind, settings = self._kind_and_settings(name, note, title or layer.path)
+        if info := self._info(name):
+            kind, settings = info.kind, settings | dict(info.settings)
+            settings |= {"outputs_first": 1} if settings.pop("transpose_b", False) else {}
+        if info := self._shown.get(name):
+            fed_by = tuple(self._ranks[each] for each in info.inputs)
+            layer = replace(layer, rank=self._ranks[info.name], fed_by=fed_by)
         scheme, path = address_of(note)
         is_numbered_layer = "".join(path[-2:-1]).startswith("#")
         stated = self.stored.layout_of(name)
@@ -165,7 +212,10 @@ class Source(Model):
             settings=settings,
             layout=named,
             is_layout_stated=bool(stated),
-            is_certain=bool(note.kind) or scheme in ("listed", "store") or is_numbered_layer,
+            is_certain=layer.is_certain
+            or bool(note.kind)
+            or scheme in ("listed", "store")
+            or is_numbered_layer,
             title=title,
         )
 

@@ -31,7 +31,7 @@ def erf(x: Array) -> Array:
     near, offset = knots * step, size - knots * step
     slope = 2 / math.sqrt(math.pi) * np.exp(-near * near)
     rise = offset * (1 - offset * (near - offset * (2 * near * near - 1) / 3))
-    return np.copysign(_ERF_VALUES[knots.astype(np.intp)] + slope * rise, x).astype(x.dtype)
+    return np.asarray(np.copysign(_ERF_VALUES[knots.astype(np.intp)] + slope * rise, x), x.dtype)
 
 
 _ERF_VALUES = np.array([math.erf(n * _ERF_END / _ERF_KNOTS) for n in range(_ERF_KNOTS + 1)])

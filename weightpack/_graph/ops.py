@@ -30,14 +30,14 @@ Softmax(x), LogSoftmax(x)          [axis], which is -1 if absent
 Dropout(x)                         rate (None if unknown), [noise_shape]. It is off when we run
 ReshapeEach(x)                     shape of each example, in which one size may be -1
 Attention(query, key, value, [mask])
-                                   scale, [is_causal], [dropout]. Each is (batch, time, heads, size),
+                                   scale, [is_causal], [dropout]. Each is (batch, time, heads, n),
                                    and the mask is (batch, queries, keys). Gives context and scores
 Recurrent(x, *parts, [mask], [lengths], [initial_h], [initial_c])
                                    cell ("lstm", "gru" or "rnn"), units, activation, and where they
                                    apply recurrent_activation, forget_bias, reset_after, cell_clip,
-                                   go_backwards, zero_output_for_mask. x is (batch, time, features).
+                                   go_backwards, zero_output_for_mask. x is (batch, time, inputs).
                                    The parts have their words in `_model/kinds/recurrent.py`. Gives
-                                   the outputs in the order of the steps, the last h, and the last c
+                                   the outputs in the order of the steps, the last h and the last c
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from weightpack._core.contents import Contents
 from weightpack._core.errors import WeightpackError, some
 from weightpack._dialects.following import is_from_store
 from weightpack._dialects.following.places import Places
+from weightpack._graph import describing
 from weightpack._model.converting import LAYOUT_OWNERS
 from weightpack._opening import opened
 from weightpack._restore import (
@@ -32,7 +33,9 @@ def restore(given: Given, target: Target, options: Options) -> Report:
     with ExitStack() as files:
         with ExitStack() as undo:
             with target.agreement():
-                contents = files.enter_context(opened(given, options.storage_options))
+                contents = files.enter_context(
+                    opened(given, options.storage_options, options.graph)
+                )
                 plan = _new_plan(contents, target, options)
                 _plan_model(plan)
                 fillings = saved_extras.plan_extras(plan)
@@ -48,7 +51,14 @@ def restore(given: Given, target: Target, options: Options) -> Report:
 
 
 def _new_plan(contents: Contents, target: Target, options: Options) -> Plan:
-    source, misspelt = renames.described(contents, target, options.rename, options.layout)
+    try:
+        shown = describing.from_graph(contents, may_be_partial=options.graph is None) or []
+    except WeightpackError:
+        # Within one framework the names suffice, as they do for its own loader.
+        if options.graph is not None or contents.layout != target.contents.layout:
+            raise
+        shown = []
+    source, misspelt = renames.described(contents, target, options.rename, options.layout, shown)
     plan = Plan(source, target, options)
     if misspelt:
         plan.object(

@@ -8,24 +8,32 @@ from weightpack._dialects.paths import split_path
 from weightpack._dialects.source import Source, as_saved, spellings_of
 from weightpack._edits import renaming
 from weightpack._edits.renaming import Rename
+from weightpack._model.layer_info import LayerInfo
 from weightpack._model.model import Model
 
 
 def described(
-    contents: Contents, target: Model, rename: Rename | None, layout: Layout | None
+    contents: Contents,
+    target: Model,
+    rename: Rename | None,
+    layout: Layout | None,
+    shown: list[LayerInfo],
 ) -> tuple[Source, list[str]]:
     """The source under its new names, and the old names in `rename` that it does not have."""
     olds = list(rename) if isinstance(rename, Mapping) else []
     stored = as_saved(contents, layout, target.contents, olds if rename else None)
     if not rename:
-        return Source(stored), []
+        return Source(stored, shown=shown), []
     if isinstance(rename, Mapping):
-        return _by_mapping(stored, rename)
+        contents, moves, unused = _by_mapping(stored, rename)
+        return Source(stored, contents, moves, shown), unused
     moves = _by_function(stored, rename, target)
-    return Source(stored, renaming.move(stored, moves), moves), []
+    return Source(stored, renaming.move(stored, moves), moves, shown), []
 
 
-def _by_mapping(stored: Contents, rename: Mapping[str, str]) -> tuple[Source, list[str]]:
+def _by_mapping(
+    stored: Contents, rename: Mapping[str, str]
+) -> tuple[Contents, dict[str, str], list[str]]:
     prefixes = renaming.Prefixes(rename, stored)
     wanted, confirmed = {}, {}
     for name, spellings in spellings_of(stored).items():
@@ -39,7 +47,7 @@ def _by_mapping(stored: Contents, rename: Mapping[str, str]) -> tuple[Source, li
         if note.address and address_of(note).scheme == "object":
             path = prefixes(note.address.partition(":")[2])
             contents.notes[name] = note._replace(address=f"{Address('object')}{path}")
-    return Source(stored, contents, confirmed | moves), list(prefixes.unused)
+    return contents, confirmed | moves, list(prefixes.unused)
 
 
 def _by_function(

@@ -55,7 +55,7 @@ def new(message: str, **fields: Any) -> Any:
 
 
 def meta_graph(form: GraphForm, data: bytes, where: object) -> Any:
-    """The MetaGraphDef in any form of TensorFlow's. Of a SavedModel's, it is the one for serving."""
+    """The MetaGraphDef in any form of TensorFlow's. Of a SavedModel's, the one for serving."""
     from google.protobuf import message, text_format
 
     is_text = form == "graph_text"

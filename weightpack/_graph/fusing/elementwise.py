@@ -1,0 +1,130 @@
+"""Activations, PReLU and dropout."""
+
+import numpy as np
+
+from weightpack._core.dtypes import Array
+from weightpack._graph.activations import ACTIVATIONS, activate
+from weightpack._graph.evaluating import attempt
+from weightpack._graph.evaluating.arithmetic import ELEMENTWISE
+from weightpack._graph.fusing.algebra import DIVISIONS, as_weight, either_order, scalar_of
+from weightpack._graph.ops import Edge, Op, Replacement, compound, value_of
+
+_FUNCTIONS = {
+    "Relu": "relu", "Relu6": "relu6", "Sigmoid": "sigmoid", "Tanh": "tanh", "Elu": "elu",
+    "Selu": "selu", "Softplus": "softplus", "Softsign": "softsign", "LeakyRelu": "leaky_relu",
+}  # fmt: skip
+_HALF = (0.01, 0.4, 1.3, 2.6, 3.2, 6.5, 300, 1e6)
+_POINTS = np.array([*(-point for point in reversed(_HALF)), *_HALF], np.float32)
+_AT_POINTS = {
+    name: f(_POINTS) for name, f in ACTIVATIONS.items() if name not in ("linear", "exponential")
+}
+_LARGEST_FORMULA, _TRIAL_SLOPE = 12, np.float32(0.37)
+_SCALINGS = ("Mul", *DIVISIONS)
+
+
+def _activation(op: Op) -> Op:
+    slope = {"slope": op.attributes.get("alpha", 0.2)} if op.type == "LeakyRelu" else {}
+    return compound(
+        "Activation", op.name, {"x": op.inputs[0]}, function=_FUNCTIONS[op.type], **slope
+    )
+
+
+def _formula(op: Op) -> Replacement:
+    """An activation or a PReLU in any spelling. It is told by its values at some points."""
+    inner, seen = [op[0]], set()
+    for edge in inner:  # which grows as we go
+        if len(inner) > _LARGEST_FORMULA:
+            break
+        if edge.op.type in ELEMENTWISE and edge.op.type not in ("Cast", "Dropout"):
+            fresh = [e for e in edge.op.inputs if e not in seen and scalar_of(e) is None]
+            seen.update(fresh)
+            inner += dict.fromkeys(fresh)
+    bends = (
+        e.op.type not in ("Mul", "Add", "AddV2", "Sub") and e.op.type in ELEMENTWISE for e in inner
+    )
+    if not any(bends):
+        return None
+    alphas = [found for edge in inner if (found := as_weight(edge)) and edge.op.type == "Weight"]
+    for x in (edge for edge in inner[1:] if edge.op.type not in ("Weight", "Const")):
+        known: dict[Edge, Array | None] = {x: _POINTS}
+        if (values := _values_at(op[0], known, _LARGEST_FORMULA)) is not None:
+            if named := _named(op, x, values):
+                return named
+        elif len(alphas) == 1:
+            alpha = alphas[0].weight
+            values = _values_at(
+                op[0], {x: _POINTS, alpha: np.array(_TRIAL_SLOPE)}, _LARGEST_FORMULA
+            )
+            if _is_close(
+                values, activate(_POINTS, function="leaky_relu", slope=float(_TRIAL_SLOPE))
+            ):
+                return compound("PRelu", op.name, {"x": x, "alpha": alpha})
+    return None
+
+
+def _values_at(edge: Edge, known: dict[Edge, Array | None], depth: int) -> Array | None:
+    if edge not in known:
+        op, inputs = edge.op, []
+        if scalar_of(edge) is not None:
+            return np.asarray(value_of(edge)).reshape(())
+        for each in op.inputs if depth and op.type in ELEMENTWISE and op.type != "Dropout" else ():
+            if (value := _values_at(each, known, depth - 1)) is None:
+                break
+            inputs.append(value)
+        made = attempt(op, inputs) if inputs and len(inputs) == len(op.inputs) else None
+        known[edge] = made[0] if made else None
+    return known[edge]
+
+
+def _named(op: Op, x: Edge, values: Array) -> Op | None:
+    for function, expected in _AT_POINTS.items():
+        if _is_close(values, expected):
+            return compound("Activation", op.name, {"x": x}, function=function)
+    slope = float(f"{values.flat[0] / _POINTS[0]:.6g}")
+    if 0 < slope < 1 and _is_close(values, activate(_POINTS, function="leaky_relu", slope=slope)):
+        return compound("Activation", op.name, {"x": x}, function="leaky_relu", slope=slope)
+    return None
+
+
+def _is_close(values: Array | None, expected: Array) -> bool:
+    if values is None or values.shape != expected.shape or values.dtype.kind != "f":
+        return False
+    return bool((np.abs(values - expected) <= 1e-6 + 5e-6 * np.abs(expected)).all())
+
+
+def _dropout(op: Op) -> Replacement:
+    """A scaled input, times or selected by a mask that compares uniform noise with the rate."""
+    options = either_order(op.inputs) if op.type == "Mul" else [(op.inputs[1], op.inputs[0])]
+    for scaled, mask in options:
+        mask = mask.op.inputs[0] if mask.op.type == "Cast" else mask
+        is_keep = mask.op.type == "Floor"  # floor(keep + noise), where later it is noise >= rate
+        test = mask.op.inputs[0].op if is_keep else mask.op
+        if scaled.op.type not in _SCALINGS or test.type not in (
+            "Add",
+            "AddV2",
+            "GreaterEqual",
+            "Less",
+        ):
+            continue
+        for noise, threshold in either_order(test.inputs):
+            if _is_uniform(noise):
+                rate = scalar_of(threshold)
+                if rate is not None and (is_keep or test.type == "Less"):
+                    rate = 1 - rate
+                x = scaled.op.inputs[0]
+                return compound("Dropout", op.name, {"x": x}, rate=rate and round(rate, 6))
+    return None
+
+
+def _is_uniform(edge: Edge) -> bool:
+    for _ in range(2):  # past the ops that fit it to its range
+        is_fitting = edge.op.type in ("Add", "AddV2", "Mul")
+        edge = edge.op.inputs[0] if is_fitting else edge
+    return "RandomUniform" in edge.op.type
+
+
+RULES = (
+    (" ".join(_FUNCTIONS), _activation),
+    ("Mul Select SelectV2", _dropout),
+    ("Mul RealDiv Add AddV2 Sub Maximum Minimum ClipByValue SelectV2", _formula),
+)
