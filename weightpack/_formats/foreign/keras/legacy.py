@@ -44,6 +44,8 @@ def read(root: Any, tensors: dict[str, Tensor], where: object) -> Contents:
     about: dict[str, Any] = {"layers": layers}
     if "keras_version" in model.attrs:
         about["version"] = plain_hdf5.text(model.attrs["keras_version"])
+    if plain_hdf5.text(model.attrs.get("backend", "")) == "theano":  # it flips its kernels
+        about["backend"] = "theano"
     for key in ("model_config", "training_config"):
         if key in root.attrs:
             about[key] = config.parse(plain_hdf5.text(root.attrs[key]), where)
