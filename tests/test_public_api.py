@@ -165,12 +165,12 @@ def test_results_and_errors_survive_pickling():
 def test_warnings_point_at_the_callers_line(tmp_path):
     for step in (1, 2):
         wp.save(tmp_path / f"{step}.npz", {f"w{step}": np.ones(1)}, step=step)
+    wp.save(tmp_path / "secret.npz", TENSORS, metadata={"hub_token": "not a real one"})
     run = wp.CheckpointManager(tmp_path / "run", keep_best=1)
     for call in [
         lambda: wp.average([TENSORS]),
         lambda: wp.load([tmp_path / "1.npz", tmp_path / "2.npz"]),  # in a context manager
-        lambda: wp.convert(TENSORS, tmp_path / "a.ckpt", metadata={"seed": 1}),
-        lambda: wp.save(tmp_path / "b.ckpt", TENSORS, metadata={"seed": 1}),
+        lambda: wp.convert(tmp_path / "secret.npz", tmp_path / "a.ckpt"),
         lambda: [run.save(1, TENSORS, metrics={"accuracy": 1}), run.best()],
     ]:
         with warnings.catch_warnings(record=True) as caught:

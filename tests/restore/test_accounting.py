@@ -182,8 +182,10 @@ def test_packed_quantized_layers_are_not_left_random():
         module = chain(norm=nn.LayerNorm(6), fc=nn.Linear(6, 2))
         return torch.ao.quantization.quantize_dynamic(module, {nn.Linear})
 
+    with refused("would lose .*_packed_params"):
+        wp.torch.capture(build())
     with refused("_packed_params.*can't assign"):
-        wp.torch.restore(wp.torch.capture(build()), build())
+        wp.torch.restore(chain(norm=nn.LayerNorm(6)).state_dict(), build())
 
 
 @pytest.mark.parametrize("form", ["capture", "m.keras", "m.weights.h5"])

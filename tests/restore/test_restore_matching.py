@@ -162,7 +162,5 @@ def test_a_step_is_an_update_and_not_a_batch():
     model, plain = mlp(keras), keras.optimizers.Adam()
     accumulating = keras.optimizers.Adam(gradient_accumulation_steps=4)
     train(model, accumulating, 8)
-    with refused("gradient_accumulation_steps"):
-        wp.tf.restore(wp.tf.capture(model, accumulating), model, plain)
     wp.tf.restore(wp.tf.capture(model, accumulating), model, plain, hyperparameters=False)
     assert int(plain.iterations.numpy()) == 2

@@ -123,7 +123,7 @@ def test_the_holder_of_a_folder_can_write_a_checkpoint_into_it(tmp_path):
         )
         thread.start()
         thread.join(PATIENCE)
-        assert value_in(tmp_path) == 2
+        assert value_in(tmp_path / "b.ckpt") == 2
 
 
 def test_a_wait_for_a_lock_says_so(tmp_path, caplog):

@@ -175,11 +175,11 @@ class Source(Model):
         if not shown or (len(shown) == 1 and PART_WORDS.issuperset(shown[0].values())):
             return [scope]
         layers = []
-        for name, words in members.items():
-            is_usual = name is None or PART_WORDS.issuperset(words.values())
+        for owner, words in members.items():
+            is_usual = owner is None or PART_WORDS.issuperset(words.values())
             layer = scope.narrowed({word: word for word in words.values()} if is_usual else words)
             own = f"{scope.path}/{next(iter(words.values()))}".lstrip("/")
-            keeps_path = name is None or len(members) == 1
+            keeps_path = owner is None or len(members) == 1
             layers.append(layer if keeps_path else replace(layer, path=own, is_certain=True))
         return layers
 

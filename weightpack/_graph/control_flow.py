@@ -6,9 +6,9 @@ from weightpack._core import limits
 from weightpack._core.errors import damaged
 from weightpack._graph.ops import Edge, Op, in_order
 
-_PASSING = """Identity RefIdentity StopGradient PreventGradient Snapshot ReadVariableOp CheckNumerics
-EnsureShape GuaranteeConst DebugIdentity Print Enter RefEnter Exit RefExit NextIteration
-RefNextIteration LoopCond Switch RefSwitch"""
+_PASSING = """Identity RefIdentity StopGradient PreventGradient Snapshot ReadVariableOp
+CheckNumerics EnsureShape GuaranteeConst DebugIdentity Print Enter RefEnter Exit RefExit
+NextIteration RefNextIteration LoopCond Switch RefSwitch"""
 PASSING_ON = frozenset(_PASSING.split())
 """Ops whose output is their first input. A branch is chosen by its `Cond`, so a switch is one."""
 

@@ -1,10 +1,11 @@
 """Reads small ops as sums and products, so that a pattern need not care how they are bracketed."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 
-from weightpack._core.dtypes import Shape
+from weightpack._core.dtypes import Array, Shape
 from weightpack._graph.evaluating import attempt
 from weightpack._graph.ops import Edge, number_of, value_of
 
@@ -68,3 +69,23 @@ def as_weight(edge: Edge) -> Reshaped | None:
 def either_order(inputs: list[Edge]) -> list[tuple[Edge, Edge]]:
     a, b = inputs
     return [(a, b), (b, a)]
+
+
+def values_at(
+    edge: Edge, known: dict[Edge, Array | None], types: Container[str], depth: int = 12
+) -> Array | None:
+    """What the edge would be, if it follows from the `known` ones by ops of these types alone.
+
+    A formula has many spellings, and its values at some points tell it in any of them.
+    """
+    if edge not in known:
+        op, inputs, value = edge.op, [], value_of(edge)
+        if value is not None:
+            return value if value.size == 1 or value.dtype.kind == "i" else None
+        for each in op.inputs if depth and op.type in types else ():
+            if (value := values_at(each, known, types, depth - 1)) is None:
+                break
+            inputs.append(value)
+        made = attempt(op, inputs) if inputs and len(inputs) == len(op.inputs) else None
+        known[edge] = made[0] if made else None
+    return known[edge]

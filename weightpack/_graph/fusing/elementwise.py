@@ -4,21 +4,27 @@ import numpy as np
 
 from weightpack._core.dtypes import Array
 from weightpack._graph.activations import ACTIVATIONS, activate
-from weightpack._graph.evaluating import attempt
 from weightpack._graph.evaluating.arithmetic import ELEMENTWISE
-from weightpack._graph.fusing.algebra import DIVISIONS, as_weight, either_order, scalar_of
-from weightpack._graph.ops import Edge, Op, Replacement, compound, value_of
+from weightpack._graph.fusing.algebra import (
+    DIVISIONS,
+    as_weight,
+    either_order,
+    scalar_of,
+    values_at,
+)
+from weightpack._graph.ops import Edge, Op, Replacement, compound
 
 _FUNCTIONS = {
     "Relu": "relu", "Relu6": "relu6", "Sigmoid": "sigmoid", "Tanh": "tanh", "Elu": "elu",
     "Selu": "selu", "Softplus": "softplus", "Softsign": "softsign", "LeakyRelu": "leaky_relu",
 }  # fmt: skip
 _HALF = (0.01, 0.4, 1.3, 2.6, 3.2, 6.5, 300, 1e6)
-_POINTS = np.array([*(-point for point in reversed(_HALF)), *_HALF], np.float32)
+_POINTS = np.array([*(-point for point in reversed(_HALF)), 0, *_HALF], np.float32)
 _AT_POINTS = {
     name: f(_POINTS) for name, f in ACTIVATIONS.items() if name not in ("linear", "exponential")
 }
 _LARGEST_FORMULA, _TRIAL_SLOPE = 12, np.float32(0.37)
+_POINTWISE = ELEMENTWISE.keys() - {"Dropout"}
 _SCALINGS = ("Mul", *DIVISIONS)
 
 
@@ -46,34 +52,17 @@ def _formula(op: Op) -> Replacement:
         return None
     alphas = [found for edge in inner if (found := as_weight(edge)) and edge.op.type == "Weight"]
     for x in (edge for edge in inner[1:] if edge.op.type not in ("Weight", "Const")):
-        known: dict[Edge, Array | None] = {x: _POINTS}
-        if (values := _values_at(op[0], known, _LARGEST_FORMULA)) is not None:
+        if (values := values_at(op[0], {x: _POINTS}, _POINTWISE)) is not None:
             if named := _named(op, x, values):
                 return named
         elif len(alphas) == 1:
             alpha = alphas[0].weight
-            values = _values_at(
-                op[0], {x: _POINTS, alpha: np.array(_TRIAL_SLOPE)}, _LARGEST_FORMULA
-            )
+            values = values_at(op[0], {x: _POINTS, alpha: np.array(_TRIAL_SLOPE)}, _POINTWISE)
             if _is_close(
                 values, activate(_POINTS, function="leaky_relu", slope=float(_TRIAL_SLOPE))
             ):
                 return compound("PRelu", op.name, {"x": x, "alpha": alpha})
     return None
-
-
-def _values_at(edge: Edge, known: dict[Edge, Array | None], depth: int) -> Array | None:
-    if edge not in known:
-        op, inputs = edge.op, []
-        if scalar_of(edge) is not None:
-            return np.asarray(value_of(edge)).reshape(())
-        for each in op.inputs if depth and op.type in ELEMENTWISE and op.type != "Dropout" else ():
-            if (value := _values_at(each, known, depth - 1)) is None:
-                break
-            inputs.append(value)
-        made = attempt(op, inputs) if inputs and len(inputs) == len(op.inputs) else None
-        known[edge] = made[0] if made else None
-    return known[edge]
 
 
 def _named(op: Op, x: Edge, values: Array) -> Op | None:
@@ -89,7 +78,11 @@ def _named(op: Op, x: Edge, values: Array) -> Op | None:
 def _is_close(values: Array | None, expected: Array) -> bool:
     if values is None or values.shape != expected.shape or values.dtype.kind != "f":
         return False
-    return bool((np.abs(values - expected) <= 1e-6 + 5e-6 * np.abs(expected)).all())
+    # A zero must be exact, or an epsilon that is added to an activation would be lost.
+    zeros = (expected == 0) & np.isin(_POINTS, (_POINTS[0], 0))
+    return not values[zeros].any() and bool(
+        (np.abs(values - expected) <= 1e-6 + 5e-6 * np.abs(expected)).all()
+    )
 
 
 def _dropout(op: Op) -> Replacement:

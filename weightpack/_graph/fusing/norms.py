@@ -1,7 +1,11 @@
 """Batch norm and layer norm, fused or spelt out as (x - mean) / sqrt(variance + epsilon)."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from weightpack._graph.evaluating.arithmetic import ELEMENTWISE
 from weightpack._graph.fusing.algebra import (
     ADDS,
     Product,
@@ -10,9 +14,12 @@ from weightpack._graph.fusing.algebra import (
     product,
     scalar_of,
     terms,
+    values_at,
 )
 from weightpack._graph.ops import Edge, Op, Replacement, compound, value_of
 
+_IN_STATISTICS = {*ELEMENTWISE, "Mean", "Squeeze"} - {"Dropout"}
+_DEEPEST_MEAN, _HIGHEST_RANK = 4, 8
 _NORMS = ("BatchNorm", "LayerNorm")
 
 
@@ -74,12 +81,15 @@ def _centered_first(op: Op) -> Replacement:
     found = _scaled(product(op[0]))
     if found is None or (found.gamma and not as_weight(found.gamma)):
         return None
-    if _averages(found.variance, "Square", found.value) and found.value.op.type != "Sub":
-        return _layer_norm(op, found.value, found, None, rms=True)
-    if found.value.op.type != "Sub":
-        return None
-    x, mean = found.value.op.inputs
-    return _norm(op, x, mean, found, None)
+    is_centered = found.value.op.type == "Sub" and found.value.op.inputs[1].op.type != "Const"
+    if is_centered and (
+        norm := _norm(op, found.value.op.inputs[0], found.value.op.inputs[1], found, None)
+    ):
+        return norm
+    is_rms = not as_weight(found.variance) and _keeps_axes(
+        found.value, found.variance, _mean_square
+    )
+    return _layer_norm(op, found.value, found, None, rms=True) if is_rms else None
 
 
 def _centered_last(op: Op) -> Replacement:
@@ -108,11 +118,11 @@ def _centered_last(op: Op) -> Replacement:
 def _norm(op: Op, x: Edge, mean: Edge, found: _Scaled, beta: Edge | None) -> Op | None:
     statistics = {"moving_mean": mean, "moving_variance": found.variance}
     if not (as_weight(mean) and as_weight(found.variance)):
-        if not _is_variance(found.variance, x, mean):
+        kept = {_keeps_axes(x, mean, np.mean), _keeps_axes(x, found.variance, np.var)}
+        if None in kept or set(_axes(mean)) != set(_axes(found.variance)):
             return None
-        is_over_batch = 0 in _axes(mean)
-        if not is_over_batch or not (moving := _statistics_beside(found.gamma, beta)):
-            return _layer_norm(op, x, found, beta) if mean.op.type == "Mean" else None
+        if 0 not in _axes(mean) or not (moving := _statistics_beside(found.gamma, beta)):
+            return _layer_norm(op, x, found, beta) if kept == {True} else None
         statistics = moving
     parts = {"gamma": found.gamma, "beta": beta, **statistics}
     weights = {role: weight for role, edge in parts.items() if edge and (weight := as_weight(edge))}
@@ -133,8 +143,6 @@ def _channel_axis(shape: tuple[int, ...]) -> int | None:
 
 
 def _layer_norm(op: Op, x: Edge, found: _Scaled, beta: Edge | None, rms: bool = False) -> Op | None:
-    if found.variance.op.type != "Mean" or not found.variance.op.attributes.get("keep_dims"):
-        return None
     norm = compound(
         "LayerNorm", op.name, {"x": x}, axes=_axes(found.variance), epsilon=found.epsilon
     )
@@ -145,37 +153,37 @@ def _layer_norm(op: Op, x: Edge, found: _Scaled, beta: Edge | None, rms: bool = 
     return norm
 
 
-def _reduction(edge: Edge) -> Op:
-    return edge.op.inputs[0].op if edge.op.type == "Squeeze" else edge.op
+def _axes(statistic: Edge) -> tuple[int, ...]:
+    """The axes of the nearest mean behind a statistic."""
+    for _ in range(_DEEPEST_MEAN):
+        if statistic.op.type == "Mean":
+            return tuple(value_of(statistic.op.inputs[1]).ravel().tolist())
+        statistic = statistic.op.inputs[0]
+    return ()
 
 
-def _axes(edge: Edge) -> tuple[int, ...]:
-    return tuple(value_of(_reduction(edge).inputs[1]).ravel().tolist())
-
-
-def _averages(edge: Edge, op_type: str, *operands: Edge) -> bool:
-    mean = _reduction(edge)
-    inner = mean.inputs[0].op if mean.type == "Mean" else mean
-    return mean.type == "Mean" and inner.type == op_type and tuple(inner.inputs) == operands
-
-
-def _is_variance(variance: Edge, x: Edge, mean: Edge) -> bool:
-    average, spread = _reduction(mean), _reduction(variance)
-    if (average.type, spread.type) != ("Mean", "Mean") or _axes(mean) != _axes(variance):
-        return False
-    squares = spread.inputs[0].op
-    difference = squares.inputs[0].op if squares.type == "Square" else squares
-    if difference.type != ("Sub" if squares.type == "Square" else "SquaredDifference"):
-        return False
-    value, center = difference.inputs
-    is_its_mean = (
-        center.op.type == "Mean" and center.op.inputs[0] == x and _axes(center) == _axes(mean)
+def _keeps_axes(x: Edge, statistic: Edge, function: Callable[..., Any]) -> bool | None:
+    """Whether the statistic keeps its axes, with length 1. None if it is not `function` of x."""
+    axes = _axes(statistic)
+    rank = max(2, max(axes) + 2 if min(axes) >= 0 else max(abs(axis) + 2 for axis in axes))
+    if rank > _HIGHEST_RANK:
+        return None
+    sample = np.cos(np.arange(2**rank, dtype=np.float32) ** 2).reshape((2,) * rank) + 0.5
+    found, wanted = (
+        values_at(statistic, {x: sample}, _IN_STATISTICS),
+        function(sample, axes, keepdims=True),
     )
-    return (
-        value == x == average.inputs[0]
-        and is_its_mean
-        and bool(center.op.attributes.get("keep_dims"))
-    )
+    if (
+        found is None
+        or found.size != wanted.size
+        or not np.allclose(found.ravel(), wanted.ravel(), 0, 1e-6)
+    ):
+        return None
+    return bool(found.ndim == rank)
+
+
+def _mean_square(x: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    return np.mean(x * x, axes, keepdims=keepdims)
 
 
 def _with_part(norm: Op, role: str, edge: Edge) -> Op | None:
