@@ -18,15 +18,16 @@ _NORM_PARTS = {
 
 def from_graph(contents: Contents, may_be_partial: bool = False) -> list[LayerInfo] | None:
     """None if the source carries no graph. If it `may_be_partial`, some tensors may be absent."""
-    if (graph := reading.read(contents)) is None:
-        return None
-    from weightpack._graph.layers import Layers, forward_ops
+    with reading.checking(contents):
+        if (graph := reading.read(contents)) is None:
+            return None
+        from weightpack._graph.layers import Layers, forward_ops
 
-    ops = forward_ops(graph)
-    missing = sum(bool(op.attributes.get("is_missing")) for op in ops)
-    if not may_be_partial or missing >= sum(op.type == "Weight" for op in ops):
-        reading.refuse_other_model(graph, contents, ops)
-    return list(Layers(ops, contents).by_op.values())
+        ops = forward_ops(graph)
+        missing = sum(bool(op.attributes.get("is_missing")) for op in ops)
+        if not may_be_partial or missing >= sum(op.type == "Weight" for op in ops):
+            reading.refuse_other_model(graph, contents, ops)
+        return list(Layers(ops, contents).by_op.values())
 
 
 def layers_of(contents: Contents) -> list[LayerInfo]:

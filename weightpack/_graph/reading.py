@@ -1,19 +1,44 @@
 """From a source's contents to its graph."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weightpack._core import plain_json
 from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError
+from weightpack._core.errors import UsageError, WeightpackError, damaged
+from weightpack._dialects.keras import config
 from weightpack._graph.ops import Graph, Op
 
 _WAY_OUT = "Name the right one with graph=, or leave it out with weightpack.edit(no_graph=True)."
 
 
 def read(contents: Contents) -> Graph | None:
-    """None if the source carries no graph."""
-    if contents.graph is None:
-        return None
-    from weightpack._graph import graph_def
+    """None if the source carries no graph. A subclassed Keras model's configuration is none."""
+    carried, about = contents.graph, contents.metadata.get("keras")
+    if carried is not None and carried.form != "keras":
+        from weightpack._graph import graph_def
 
-    return graph_def.read(contents.graph, contents)
+        return graph_def.read(carried, contents)
+    model = config.dig(about, "model_config")
+    if carried is not None:
+        model = plain_json.parse_object(carried.read(), carried.origin)
+    if not model:
+        return None
+    from weightpack._graph import keras
+
+    return keras.lowered(model, None if carried else config.dig(about, "version"), contents)
+
+
+@contextmanager
+def checking(contents: Contents) -> Iterator[None]:
+    """An op may parse, and still lack an input or an attribute. That shows only as it is used."""
+    try:
+        yield
+    except WeightpackError:
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        where = contents.graph.origin if contents.graph else contents.origin
+        raise damaged(where, f"an op of its graph is malformed ({error!r:.200})") from error
 
 
 def refuse_other_model(graph: Graph, contents: Contents, needed: list[Op]) -> None:
