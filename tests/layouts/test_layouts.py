@@ -239,16 +239,16 @@ def test_what_computes_something_else_is_refused(tmp_path, keras, apply, make, w
 
 
 @pytest.mark.parametrize("form", ["capture", "keras", "h5"])
-def test_a_setting_that_differs_gets_a_warning(tmp_path, keras, form):
+def test_a_setting_that_differs_is_refused(tmp_path, keras, form):
     def apply(k, x):
         inner = keras.Sequential([k.LayerNormalization(name="it")], name="inner")
         return k.LSTM(2, recurrent_activation="hard_sigmoid", name="lstm")(inner(x))
 
     source = saved(model_of(keras, apply), tmp_path, form)
     names = {"it": "inner/it"} if form == "h5" and keras.__version__ < "3" else None
-    with warns("epsilon was 0.001 and is now 1e-05"):
+    with pytest.raises(wp.RestoreError, match="epsilon was 0.001 and is now 1e-05"):
         wp.torch.restore(source, nn.ModuleDict({"inner": named(nn.LayerNorm(4))}), rename=names)
-    with warns("recurrent_activation was .*hard_sigmoid.* is now sigmoid"):
+    with pytest.raises(wp.RestoreError, match="activation was hard_sigmoid.* is now sigmoid"):
         wp.torch.restore(source, nn.ModuleDict({"lstm": nn.LSTM(4, 2)}))
 
 

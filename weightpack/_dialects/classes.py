@@ -92,7 +92,7 @@ def described_in_keras(
     kind, settings = described(classes, get)
     if kind in RECURRENT and not is_keras3:  # Keras 3 changed the slope of its hard sigmoid
         older = (key for key, value in settings.items() if value == "hard_sigmoid")
-        settings |= dict.fromkeys(older, "the hard_sigmoid of Keras 2")
+        settings |= dict.fromkeys(older, "hard_sigmoid_keras2")
     return kind, settings
 
 

@@ -18,8 +18,6 @@ _SYNONYMS = (f"{KERNEL} gamma scale g".split(), f"{BIAS} beta offset".split())
 class Converted(NamedTuple):
     values: Mapping[str, Value]
     """By the target's word. One that can't be made is absent, or says why."""
-    changes: list[str]
-    """The settings in which the two layers differ."""
     conflict: str | None = None
     """Why no values would make the target's layer compute what the source's does."""
 
@@ -30,13 +28,12 @@ def converted(theirs: Layer, ours: Layer) -> Converted:
         theirs, ours = resolved(theirs, ours)
     except UnresolvedError as doubt:
         stored = _stored(theirs, ours)
-        return Converted(stored | {ours.main: theirs.value(theirs.main).refused(str(doubt))}, [])
+        return Converted(stored | {ours.main: theirs.value(theirs.main).refused(str(doubt))})
     values = stored = _stored(theirs, ours)
     if not _lies_alike(theirs, ours, stored, is_as_given):
         made = _through_neutral(theirs, ours)
         values = {w: made.get(w) or _unconverted(stored[w], theirs, ours, w) for w in stored}
-    changes = list(settings.changes(theirs.settings, ours.settings))
-    return Converted(values, changes, settings.conflict(theirs, ours))
+    return Converted(values, settings.conflict(theirs, ours))
 
 
 def _stored(theirs: Layer, ours: Layer) -> dict[str, Value]:

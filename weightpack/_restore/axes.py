@@ -26,8 +26,6 @@ class Filling:
 
     pair: Pair
     values: dict[str, Value]
-    changes: list[str]
-    """The settings in which the two layers differ."""
     turned: set[str] = field(default_factory=set)
     """The words of matrices that the source keeps the other way round."""
 
@@ -56,12 +54,10 @@ def tried(pair: Pair, layout: Layout | None = None) -> Filling:
     theirs, ours, _ = pair
     if layout is None and not theirs.is_layout_stated and _is_named_as_ours(pair):
         layout = ours.layout
-    values, changes, conflict = converted(
-        replace(theirs, layout=layout) if layout else theirs, ours
-    )
+    values, conflict = converted(replace(theirs, layout=layout) if layout else theirs, ours)
     if conflict:  # every part shows the cause, even one that the source lacks
         values = {w: (v or theirs.value(theirs.main)).refused(conflict) for w, v in values.items()}
-    return Filling(pair, dict(values), changes)
+    return Filling(pair, dict(values))
 
 
 def fillings(source: Source, pairs: list[Pair], options: Options) -> list[Filling]:

@@ -13,10 +13,21 @@ from weightpack._core.errors import UsageError
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.structure import Structure
 from weightpack._model.kinds.settings import as_numbers
+from weightpack._model.layers import Layer
 from weightpack._model.model import Model
 from weightpack._model.optimizers import state
 from weightpack._model.optimizers.optimizer import Optimizer
 from weightpack._model.optimizers.settings import Settings
+
+Facts = dict[str, dict[str, Any]]
+"""Further settings of layers, each under the name of any of its tensors."""
+
+
+def with_facts(layer: Layer, facts: Facts) -> Layer:
+    """The layer with these settings too. One that is None has turned out to be unknown."""
+    found = {k: v for name in layer.parts.values() for k, v in facts.get(name, {}).items()}
+    settings = {k: v for k, v in {**layer.settings, **found}.items() if v is not None}
+    return replace(layer, settings=settings) if found else layer
 
 
 class Need(NamedTuple):
@@ -90,6 +101,18 @@ class Target(Model, ABC):
         """
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
 
+    def wiring(self) -> Facts:
+        """What the model's structure says of each layer's neighbors, such as a flatten or a pad."""
+        return {}
+
+    def observed(self, example: Any) -> Facts:
+        """What a run on the example shows of the same. The model is not changed."""
+        return {}
+
+    def line_for(self, layer: Layer, settings: Mapping[str, Any]) -> str:
+        """How to write the layer so that it has these settings."""
+        return ", ".join(f"{key}={value!r}" for key, value in settings.items())
+
     def schedulers(self) -> list[Any]:
         """The objects that set its optimizers' rates from outside."""
         return []
@@ -130,12 +153,12 @@ class Target(Model, ABC):
             name: InMemory(t.dtype, t.compute() if isinstance(t, Computed) else t.read())
             for name, t in live.tensors.items()
         }
-        notes = dict(live.notes)
-        for layer in self.layers:
-            for name in layer.parts.values() if layer.kind else ():
-                notes[name] = live.note(name)._replace(
-                    kind=layer.kind, settings=as_numbers(layer.settings) or None
-                )
+        notes, described = dict(live.notes), [layer for layer in self.layers if layer.kind]
+        wiring = self.wiring() if described else {}
+        for layer in described:
+            settings = as_numbers(with_facts(layer, wiring).settings) or None
+            for name in layer.parts.values():
+                notes[name] = live.note(name)._replace(kind=layer.kind, settings=settings)
         counters = (n for n, note in notes.items() if note.quantity in ("step", "global_step"))
         steps = {int(tensors[n].read().item()) for n in counters if n not in self.flexible}
         step = steps.pop() if len(steps) == 1 else None

@@ -10,6 +10,7 @@ from weightpack._dialects.objects import VARIANT
 from weightpack._model.converting import converted
 from weightpack._model.layers import PROJECTIONS, Pair
 from weightpack._model.values import ABSENT, Value, joined
+from weightpack._restore import facts
 from weightpack._restore.axes import Filling
 from weightpack._restore.matching import Matching
 from weightpack._restore.plan import Plan, Planned
@@ -22,10 +23,9 @@ def plan_weights(plan: Plan, matching: Matching, fillings: list[Filling]) -> Non
     weights = target.contents.named("weight")
     transformer = Transformer(source)
     values = {name: source.value(found) for name, found in matching.tensors.items()}
-    values |= _by_layers(plan, matching, fillings)
+    values |= _by_layers(plan, matching, facts.reconciled(plan, fillings))
     turned = {each.pair.ours.parts[word] for each in fillings for word in each.turned}
     plan.report._turned = sorted(turned - plan.transforms.keys())
-    _warn_of_changes(plan, fillings)
     rivals: dict[str, list[Value]] = {}
     for name, found in places.pairs:
         if found != matching.tensors.get(name, found):
@@ -95,17 +95,6 @@ def _load_transformed(plan: Plan, name: str, made: Transformed) -> None:
     stored = [plan.source.stored_name(other) for other in made.others]
     remark = f"transformed with {some(stored)}" if stored else "transformed"
     plan.load(name, made.value, made.dtype, remark)
-
-
-def _warn_of_changes(plan: Plan, fillings: list[Filling]) -> None:
-    layers: dict[str, list[str]] = {}
-    for filling in fillings:
-        for change in filling.changes:
-            layers.setdefault(change, []).append(filling.pair.ours.path)
-    plan.warnings += [
-        f"{plan.source.origin}: {change}, in {some(paths)}. Set it as it was for the same outputs."
-        for change, paths in layers.items()
-    ]
 
 
 def _lack(plan: Plan, name: str) -> None:

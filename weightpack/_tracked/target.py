@@ -10,9 +10,10 @@ from weightpack._core import threads
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError
 from weightpack._core.running import Order
+from weightpack._model.layers import Layer
 from weightpack._model.optimizers.state import POWERS
-from weightpack._restore.target import Changes, Need, Target
-from weightpack._tracked import optimizers, running, saveables
+from weightpack._restore.target import Changes, Facts, Need, Target
+from weightpack._tracked import optimizers, running, saveables, wiring
 from weightpack._tracked.hooks import Hooks, checked_state
 from weightpack._tracked.saveables import Saved
 from weightpack._tracked.variables import Variable
@@ -84,6 +85,20 @@ class Live(Target):
     def run_order(self, example: Any) -> dict[str, int]:
         running.run(self.subject.target, example, order := Order())
         return order.of_weights(self.lineages)
+
+    def _keras_layers(self) -> list[tuple[Any, list[str]]]:
+        return [(hooks.layer, names) for hooks, _, names in self.hooked]
+
+    def wiring(self) -> Facts:
+        return wiring.stated(self.subject.target, self._keras_layers())
+
+    def observed(self, example: Any) -> Facts:
+        return wiring.observed(self.subject.target, self._keras_layers(), example)
+
+    def line_for(self, layer: Layer, settings: Mapping[str, Any]) -> str:
+        owners = (each for each, names in self._keras_layers() if layer.first in names)
+        owner = next(owners, None)
+        return wiring.line_for(owner, settings) if owner else super().line_for(layer, settings)
 
     def prepared(self, needs: Mapping[str, Need]) -> Live:
         """The target with a built twin in place of each optimizer, so a refusal changes nothing."""

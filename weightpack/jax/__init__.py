@@ -11,7 +11,7 @@ from weightpack._edits.renaming import Rename
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
-from weightpack._storage import StorageOptions
+from weightpack._storage import PathLike, StorageOptions
 
 import_extra("jax", "jax")
 
@@ -61,6 +61,7 @@ def restore(
     layout: Layout | None = None,
     transforms: Transforms | None = None,
     match: Matching = "auto",
+    graph: PathLike | None = None,
     storage_options: StorageOptions = None,
 ) -> tuple[Any, Any, Report]:
     """Load any framework's weights into a tree of JAX parameters, and into its optimizer.
@@ -86,6 +87,7 @@ def restore(
             place of the usual conversion. A second parameter gets the source's tensors.
         match: "auto" pairs by structure where both sides have one, and "name" only by name. "infer"
             also pairs the remaining layers by their kinds, shapes and order.
+        graph: A file with the source's graph, such as a `.meta`, if the source carries none.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:

@@ -8,6 +8,7 @@ from typing import Any
 from weightpack._core.tensor import Tensor
 from weightpack._dialects import classes
 from weightpack._dialects.paths import group, last
+from weightpack._model.kinds.padding import UNSEEN
 from weightpack._model.kinds.resolving import convolution_sizes, head_settings
 from weightpack._model.layers import PROJECTIONS, Layer, Settings
 
@@ -55,6 +56,7 @@ def _described(layer: Layer, module: Any) -> tuple[str | None, Settings]:
         if kind in ("convolution", "transposed_convolution"):
             return kind, {
                 **settings,
+                **_window(module, len(kernel) - 2, kind),
                 **convolution_sizes(kernel, getattr(module, "feature_group_count", 1)),
             }
         if kind == "dense" and hasattr(module, "in_features"):
@@ -72,6 +74,24 @@ def _described(layer: Layer, module: Any) -> tuple[str | None, Settings]:
     elif state := shapes.get("dense_h_kernel") or shapes.get("h_kernel"):
         return _BY_GATE_COUNT.get(state[-1] // max(state[0], 1)), {"units": state[0]}
     return None, {}
+
+
+def _window(module: Any, rank: int, kind: str) -> Settings:
+    """How an nnx convolution moves over its input."""
+    if module is None:
+        return {}
+
+    def per_axis(value: Any) -> tuple[Any, ...]:
+        return (value or 1,) * rank if isinstance(value, int | None) else tuple(value)
+
+    found = {"strides": per_axis(module.strides), "dilation": per_axis(module.kernel_dilation)}
+    if module.padding in ("SAME", "VALID"):
+        return {**found, "padding": module.padding.lower(), UNSEEN: 1}
+    if isinstance(module.padding, str) or kind != "convolution":
+        return found
+    sides = (module.padding,) * rank if isinstance(module.padding, int) else module.padding
+    padding = tuple((each, each) if isinstance(each, int) else tuple(each) for each in sides)
+    return {**found, "padding": padding, UNSEEN: 1}
 
 
 def _classes(layer: Layer, module: Any) -> list[str]:

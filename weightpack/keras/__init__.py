@@ -11,7 +11,7 @@ from weightpack._edits.renaming import Rename
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
-from weightpack._storage import StorageOptions
+from weightpack._storage import PathLike, StorageOptions
 from weightpack._tracked.describing import describe
 from weightpack._tracked.tracing import traced
 
@@ -63,6 +63,7 @@ def restore(
     transforms: Transforms | None = None,
     match: Matching = "auto",
     example: Any = None,
+    graph: PathLike | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
     """Load any framework's weights into a Keras 3 model, and into its optimizer.
@@ -87,7 +88,9 @@ def restore(
             place of the usual conversion. A second parameter gets the source's tensors.
         match: "auto" pairs by structure where both sides have one, and "name" only by name. "infer"
             also pairs the remaining layers by their kinds, shapes and order.
-        example: For "infer", an input to run the model on, which shows the order of its layers.
+        example: An input to run the model on, which shows the order of its layers for "infer", and
+            how it flattens and pads.
+        graph: A file with the source's graph, such as a `.meta`, if the source carries none.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:

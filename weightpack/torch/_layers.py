@@ -71,6 +71,8 @@ def _described(module: Any) -> tuple[str | None, Settings]:
             "rank": len(module.kernel_size),
             "groups": module.groups,
             "inputs": module.in_channels,
+            "strides": tuple(module.stride),
+            "dilation": tuple(module.dilation),
         }
     elif settings.get("rms") and module.weight is not None:
         settings.setdefault("epsilon", torch.finfo(module.weight.dtype).eps)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,14 @@ from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, UsageError, some
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.torch.groups import ADAM_WORDS, hyperparameters
+from weightpack._model.layers import Layer
 from weightpack._model.optimizers import families
 from weightpack._model.optimizers.families import ADAM
 from weightpack._model.optimizers.optimizer import Optimizer
 from weightpack._model.optimizers.settings import DECOUPLED
 from weightpack._model.optimizers.state import group_name
-from weightpack._restore.target import Changes, Need, Target, named_optimizers
-from weightpack.torch import _layers, _optimizers, _running, _schedulers
+from weightpack._restore.target import Changes, Facts, Need, Target, named_optimizers
+from weightpack.torch import _layers, _observing, _optimizers, _running, _schedulers, _wiring
 from weightpack.torch._distributed import Spread
 
 _OUTSIDE = "outside_the_module"
@@ -189,6 +192,16 @@ class Live(Target):
 
     def run_order(self, example: Any) -> dict[str, int]:
         return _running.run_order(self.module, self.places, example)
+
+    def wiring(self) -> Facts:
+        return _wiring.by_tensor(self.module, self.layers, _wiring.stated)
+
+    def observed(self, example: Any) -> Facts:
+        root = deepcopy(self.module) if _running.has_lazy_layers(self.module) else self.module
+        return _wiring.by_tensor(root, self.layers, partial(_observing.observed, example=example))
+
+    def line_for(self, layer: Layer, settings: Mapping[str, Any]) -> str:
+        return _wiring.line_for(_running.lineage(self.module, layer.first)[-1], settings)
 
     def prepared(self, needs: Mapping[str, Need]) -> Live:
         """The target with blank state for each optimizer, including any more that the source has.

@@ -1,15 +1,13 @@
 """What it means when a source's layer and a live one differ in kind or in a setting."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from itertools import count, takewhile
+from typing import Any
 
 from weightpack._model.layers import STOCK, Layer, Settings
 
 _ALIKE = {"dense", "convolution"}  # where the kernel is of size 1
-_CHANGING_OUTPUTS = (
-    *("epsilon", "norm_groups", "forget_bias", "add_zero_attn"),
-    *("activation", "recurrent_activation"),
-)
 _IRRECONCILABLE = {
     "reset_after": "the source's GRU has reset_after={0} and this one reset_after={1}: it applies "
     "the reset gate at another point",
@@ -43,24 +41,35 @@ def conflict(theirs: Layer, ours: Layer) -> str | None:
     return next((why_unlike(key, saved[key], live[key]) for key in unlike), None)
 
 
-def changes(saved: Settings, live: Settings) -> Iterator[str]:
-    """Describes each changed setting that alters the outputs, and that the user can set back."""
-    for key in (key for key in _CHANGING_OUTPUTS if key in saved and key in live):
-        before, now = saved[key], live[key]
-        if isinstance(before, str) or isinstance(now, str):
-            yield from [f"{key} was {before} and is now {now}"] * (before != now)
-        elif not math.isclose(before, now, rel_tol=1e-6):
-            yield f"{key} was {before:g} and is now {now:g}"
-
-
 def as_numbers(settings: Settings) -> dict[str, float]:
-    """The settings as a header stores them. It holds only numbers, so a word is `key=word: 1`."""
-    return dict(
-        (f"{key}={value}", 1.0) if isinstance(value, str) else (key, float(value))
-        for key, value in settings.items()
-    )
+    """The settings as a header stores them, which holds only numbers.
+
+    A word is `key=word: 1`. A tuple's members are `key.0` and so on, with -1 for a free size.
+    """
+    numbers: dict[str, float] = {}
+    for key, value in settings.items():
+        if isinstance(value, str):
+            numbers[f"{key}={value}"] = 1.0
+        elif isinstance(value, tuple):
+            numbers |= as_numbers({f"{key}.{i}": each for i, each in enumerate(value)})
+        else:
+            numbers[key] = -1.0 if value is None else float(value)
+    return numbers
 
 
 def from_numbers(stored: Mapping[str, float]) -> Settings:
-    split = ((*key.partition("="), number) for key, number in stored.items())
-    return {key: word if is_word else number for key, is_word, word, number in split}
+    settings: dict[str, Any] = {}
+    for name, number in stored.items():
+        key, is_word, word = name.partition("=")
+        if is_word or "." not in key:
+            settings[key] = word if is_word else number
+        elif (key := key.partition(".")[0]) not in settings:
+            settings[key] = _members(stored, key) or tuple(
+                takewhile(bool, (_members(stored, f"{key}.{axis}") for axis in count()))
+            )
+    return settings
+
+
+def _members(stored: Mapping[str, float], key: str) -> tuple[int, ...]:
+    numbers = (stored.get(f"{key}.{index}", math.nan) for index in count())
+    return tuple(map(int, takewhile(math.isfinite, numbers)))
