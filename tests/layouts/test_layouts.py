@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import keras_of, random, refused, warns
+from helpers import keras_of, random, refused
 
 import weightpack as wp
 

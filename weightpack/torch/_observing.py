@@ -36,18 +36,19 @@ class _Twin(NamedTuple):
 
 
 def observed(root: Any, example: Any) -> ByModule:
-    with _Observer() as observer:
+    observer = _Observer()
+    with observer:
         _running.run(root, example, observer.watch)
     return observer.found
 
 
-class _Observer(TorchFunctionMode):
+class _Observer(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.found: ByModule = {}
         self._running: list[Any] = []
-        self._twins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._pads: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._twins: Any = WeakIdKeyDictionary()
+        self._pads: Any = WeakIdKeyDictionary()
 
     def watch(self, module: Any, arguments: Any) -> Callable[[Any], None]:
         self._running.append(module)
@@ -154,7 +155,7 @@ def _image(tensor: Any, makers: tuple[Any, ...]) -> _Twin:
 
 
 def _is_channels_first(twin: _Twin) -> bool:
-    return torch.equal(twin.places, _image(twin.places, ()).places)
+    return bool(torch.equal(twin.places, _image(twin.places, ()).places))
 
 
 def _order(key: str, places: Any, channels: int) -> dict[str, Any]:

@@ -86,13 +86,16 @@ def _doubt(
     if theirs.layout == ours.layout or theirs.layout not in _USUAL_ORDERS:
         return None
     silent, told, order = (ours, theirs, saved) if key in theirs.settings else (theirs, ours, live)
-    if order is None and told.settings[key] != "other":
-        return None  # it may be an image of one pixel
-    usual = {key: _USUAL_ORDERS.get(silent.layout or "")}
-    expected = _order(usual, key, size, _channels(told.settings, key))
-    if order is not None and expected is not None and np.array_equal(order, expected):
+    usual = _USUAL_ORDERS.get(silent.layout or "")
+    if order is None:
+        may_be_one_pixel = told.layout == "torch" and key not in silent.settings
+        is_as_usual = may_be_one_pixel or told.settings[key] == usual
+    else:
+        expected = _order({key: usual}, key, size, _channels(told.settings, key))
+        is_as_usual = expected is not None and np.array_equal(order, expected)
+    if is_as_usual:
         return None
-    if silent is ours and order is not None:
+    if silent is ours and told.settings[key] != "other":
         return (
             "nothing shows whether this model has the channels first or last there: pass example= "
             "so that a PyTorch or Keras model can be run, or order it yourself with transforms="

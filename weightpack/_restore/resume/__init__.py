@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from weightpack._dialects.saved_optimizers import saved_optimizers
 from weightpack._restore.plan import Plan
-from weightpack._restore.resume import counters, pairing, positions, settings, slots
+from weightpack._restore.resume import counters, from_graph, pairing, positions, settings, slots
 from weightpack._restore.resume.pairing import Match
 
 
 def plan_training(plan: Plan, pairs: Mapping[str, str]) -> None:
     reset, takes_settings = plan.options.reset_optimizer, settings.are_taken(plan)
     saved = [positions.with_weights(plan, each) for each in saved_optimizers(plan.source.contents)]
+    saved = from_graph.with_settings(plan, saved)
     unprepared, needs = plan.target, pairing.needs(plan, saved)
     plan.target = unprepared.prepared(needs)
     chosen = {
