@@ -32,7 +32,8 @@ def run(build, save=None, restore=None, steps=0):
 
 def dense(optimizer=None, transpose_b=False):
     outputs = tf.matmul(X, v1.get_variable("fc/kernel", (4, 4)), transpose_b=transpose_b)
-    return outputs, optimizer and optimizer.minimize(tf.reduce_mean(outputs**2))
+    loss, counter = tf.reduce_mean(outputs**2), v1.train.get_or_create_global_step()
+    return outputs, optimizer and optimizer.minimize(loss, counter)
 
 
 def keras_dense():
