@@ -6,13 +6,14 @@ from typing import Any
 
 from weightpack._core.contents import Contents
 from weightpack._dialects.classes import einsum_settings
-from weightpack._dialects.paths import scopes_around
+from weightpack._dialects.paths import scopes_around, split_path
 from weightpack._graph import flattening, forward, windows
 from weightpack._graph.evaluating.movement import MEASURES
 from weightpack._graph.fusing.algebra import as_weight
 from weightpack._graph.ops import Graph, Op, consumers_of, in_order, value_of
 from weightpack._graph.shapes import Shapes
 from weightpack._graph.simplifying import simplified
+from weightpack._model.kinds.resolving import head_settings
 from weightpack._model.layer_info import LayerInfo
 
 _KINDS = {
@@ -128,6 +129,9 @@ class Layers:
             found |= self._of_norm(op)
         elif op.type == "EinsumDense":
             found |= einsum_settings(op.attributes["equation"], "")
+            projection = split_path(f"{self.names[op]}/kernel")[0]
+            told = head_settings(projection, op.named["kernel"].op.attributes["shape"])
+            found |= told if told.get("input_axes") == found["input_axes"] else {}
         if op.type != "Recurrent":
             found["activation"] = self._activation(op)
         return {k: v for k, v in found.items() if v is not None} | self._flattens.get(op, {})
