@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from weightpack import _edits
@@ -23,6 +24,7 @@ from weightpack._edits.plain_values import without_secrets
 from weightpack._edits.renaming import Rename
 from weightpack._edits.rules import Rules
 from weightpack._formats import writing
+from weightpack._formats.foreign.tensorflow import graph_packing
 from weightpack._formats.payloads import WriteOptions
 from weightpack._opening import Opener, contents_of, opened
 from weightpack._storage import PathLike, StorageOptions, locate
@@ -95,7 +97,8 @@ def load(
         >>> wp.load("model.npz")
         {'w': array([1., 1.])}
     """
-    with opened(source, storage_options) as contents:
+    with opened(source, storage_options) as whole:
+        contents = whole.without_variants()
         if mmap:
             if contents.has_checksums:
                 threads.each(lambda _, tensor: tensor.check(), contents.tensors, contents.is_local)
@@ -175,6 +178,8 @@ def convert(
     rename: Rename | None = None,
     rules: Rules | None = None,
     dtype: Any = None,
+    graph: OneSource | None = None,
+    no_graph: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Stream a source into another format, a chunk at a time, with any edits that `edit` makes.
@@ -200,6 +205,8 @@ def convert(
         rules: A list of rules that drop, rename, transpose, reshape, split or join tensors, such as
             `{"match": "kernel", "transpose": [1, 0]}`, or the path of a JSON file of them.
         dtype: "float16", "bfloat16" or "float32", for the floating-point weights.
+        graph: The model's graph, for a source that carries none, as for `open`.
+        no_graph: Leave out the graph, or the configuration of a Keras model.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Raises:
@@ -223,7 +230,7 @@ def convert(
     location = locate(destination, storage_options)
     options = WriteOptions(overwrite, compress, executor)
     writing.choose(location, format, options)  # to refuse before a download
-    with opened(source, storage_options) as contents:
+    with opened(source, storage_options, graph) as contents:
         format = writing.settle(contents, location, format, options)
         edited = without_secrets(_edits.apply(contents, **edits).contents)
         if metadata is not None:
@@ -244,6 +251,8 @@ def edit(
     rename: Rename | None = None,
     rules: Rules | None = None,
     dtype: Any = None,
+    graph: OneSource | None = None,
+    no_graph: bool = False,
     storage_options: StorageOptions = None,
 ) -> Archive:
     """Make an edited view of a source, which is itself left as it is.
@@ -262,6 +271,8 @@ def edit(
         rules: A list of rules that drop, rename, transpose, reshape, split or join tensors, such as
             `{"match": "kernel", "transpose": [1, 0]}`, or the path of a JSON file of them.
         dtype: "float16", "bfloat16" or "float32", for the floating-point weights.
+        graph: The model's graph, for a source that carries none, as for `open`.
+        no_graph: Leave out the graph, or the configuration of a Keras model.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
     Returns:
@@ -283,7 +294,7 @@ def edit(
     """
     edits = _edits.among(locals())
     with Opener(storage_options) as opener:
-        return opener.archive(_edits.apply(opener.merged(source), **edits).contents)
+        return opener.archive(_edits.apply(opener.merged(source, graph), **edits).contents)
 
 
 @public
@@ -339,7 +350,9 @@ def verify(source: Source, *, storage_options: StorageOptions = None) -> Verific
     """
     try:
         with opened(source, storage_options) as contents:
-            return verification.verify(progress.watched(contents))
+            graph = [partial(graph_packing.check, contents.graph)] if contents.graph else []
+            audited = replace(contents, audits=[*contents.audits, *graph])
+            return verification.verify(progress.watched(audited))
     except DamagedError as error:
         return Verification(damaged=list(error.tensors), problems=[str(error)])
 
@@ -381,7 +394,9 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise UsageError(f"Expected tolerances of 0 or more, found rtol={rtol} and atol={atol}.")
     with opened(a, storage_options) as first, opened(b, storage_options) as second:
-        return difference.compare(progress.watched(first), second, rtol, atol)
+        return difference.compare(
+            progress.watched(first.without_variants()), second.without_variants(), rtol, atol
+        )
 
 
 def labelled(contents: Contents, step: Any, metadata: Mapping[str, Any] | None) -> Contents:

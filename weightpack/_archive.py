@@ -84,10 +84,10 @@ class TensorInfo:
 
 class _ByName(Mapping[str, _Value]):
     def __init__(self, contents: Contents) -> None:
-        self._contents = contents
+        self._contents, self._shown = contents, contents.without_variants()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._contents.tensors
+        return name in self._shown.tensors
 
     def get(self, name: str, default: Any = None) -> Any:
         """Look up a name that may be absent.
@@ -112,10 +112,10 @@ class _ByName(Mapping[str, _Value]):
         return self[name] if name in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._contents.tensors)
+        return iter(self._shown.tensors)
 
     def __len__(self) -> int:
-        return len(self._contents.tensors)
+        return len(self._shown.tensors)
 
 
 @public
@@ -141,6 +141,7 @@ class Archive(_ByName[Array]):
     def __init__(self, contents: Contents, locations: Sequence[Location] = ()) -> None:
         super().__init__(contents)
         self._locations, self._facts = locations, provenance.facts_of(contents)
+        self._infos = _Infos(contents)
 
     @property
     def info(self) -> Mapping[str, TensorInfo]:
@@ -152,7 +153,7 @@ class Archive(_ByName[Array]):
             >>> wp.open({"w": np.ones((2, 3))}).info["w"].shape
             (2, 3)
         """
-        return _Infos(self._contents)
+        return self._infos
 
     @property
     def step(self) -> int | None:
@@ -251,7 +252,7 @@ class Archive(_ByName[Array]):
         self.close()
 
     def __getitem__(self, name: str) -> Array:
-        tensor = look_up(self._contents, name)
+        tensor = look_up(self._shown, name)
         tensor.announce()
         array = tensor.read()
         provenance.remember(name, array, self._facts)
@@ -279,7 +280,7 @@ class Archive(_ByName[Array]):
 
 class _Infos(_ByName[TensorInfo]):
     def __getitem__(self, name: str) -> TensorInfo:
-        tensor, note = look_up(self._contents, name), self._contents.note(name)
+        tensor, note = look_up(self._shown, name), self._contents.note(name)
         return TensorInfo(
             tensor.dtype.name, tensor.shape, note.role, note.variable, note.slot, tensor.nbytes
         )

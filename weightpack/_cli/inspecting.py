@@ -62,7 +62,7 @@ def ls(
     steps: list[int] = []
     statistics: dict[str, Statistics] = {}
     with opened(sources, storage_options) as whole, output.progress_bar("Reading"):
-        contents = _edits.apply(whole, **selection).contents
+        contents = _edits.selected(whole.without_variants(), **selection)
         with suppress(UsageError):  # several runs share the folder
             steps = [step for step, _ in steps_of(sources[0], None, storage_options)]
         if stats:

@@ -49,4 +49,8 @@ format = click.option(
 )
 include = click.option("--include", metavar="GLOB", multiple=True, help="Keep only these tensors.")
 exclude = click.option("--exclude", metavar="GLOB", multiple=True, help="Leave out these tensors.")
+graph = click.option(
+    "--graph", metavar="FILE", help="The model's graph, for a source that carries none."
+)
+no_graph = click.option("--no-graph", is_flag=True, help="Leave out the model's graph.")
 no_optimizer = click.option("--no-optimizer", is_flag=True, help="Keep only weights and averages.")

@@ -39,6 +39,8 @@ from weightpack._storage import StorageOptions, locate
     "--rules", metavar="FILE", help="JSON rules: regex renames, drops and changes of shape."
 )
 @click.option("--dtype", metavar="TYPE", help="Cast weights to float16, bfloat16 or float32.")
+@options.graph
+@options.no_graph
 @click.option(
     "--metadata",
     metavar="KEY=VALUE",
@@ -54,6 +56,7 @@ def convert(
     format: str | None,
     compress: bool,
     dry_run: bool,
+    graph: str | None,
     metadata: dict[str, str],
     storage_options: StorageOptions,
     **edits: Any,
@@ -75,7 +78,7 @@ def convert(
     if dry_run:
         location = locate(destination, storage_options)
         writing.choose(location, format, WriteOptions(True, compress))
-        with opened(sources, storage_options) as contents:
+        with opened(sources, storage_options, graph) as contents:
             writing.settle(contents, location, format, WriteOptions(True, compress))
             _show_fates(contents, edits)
         return
@@ -87,6 +90,7 @@ def convert(
             overwrite=force,
             compress=compress,
             metadata=metadata,
+            graph=graph,
             storage_options=storage_options,
             **edits,
         )
@@ -100,7 +104,7 @@ def _written(destination: str, storage: StorageOptions) -> str:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with opened(destination, storage) as found:
-                count = output.counted(len(found.tensors), "tensor")
+                count = output.counted(len(found.without_variants().tensors), "tensor")
                 return f"Wrote {count}, {output.size(found.nbytes)}, to {found.origin}"
     except (WeightpackError, OSError):  # the right to write there is no right to read
         return f"Wrote {locate(destination, storage)}"
@@ -145,6 +149,7 @@ def _show_fates(before: Contents, edits: dict[str, Any]) -> None:
 @options.format
 @options.compress
 @options.no_optimizer
+@options.no_graph
 @options.storage
 def average(
     sources: tuple[str, ...],

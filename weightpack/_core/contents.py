@@ -1,9 +1,10 @@
 """What a reader makes, an edit changes and a writer consumes: tensors, and facts about them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from weightpack._core.dtypes import STRING
 from weightpack._core.graphs import CarriedGraph
 from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import Tensor
@@ -40,6 +41,7 @@ class Note(NamedTuple):
 
 WEIGHT = Note()
 STATE = Note("state")
+VARIANT_KIND = "variant"
 
 
 class _FoundWhenNeeded:
@@ -99,6 +101,19 @@ class Contents:
 
     def named(self, *roles: Role) -> list[str]:
         return [name for name in self.tensors if self.note(name).role in roles]
+
+    def variants(self) -> list[str]:
+        """The variant tensors, such as an iterator's state, which only TensorFlow can use."""
+        noted = (name for name, note in self.notes.items() if note.kind == VARIANT_KIND)
+        return [n for n in noted if n in self.tensors and self.tensors[n].dtype is STRING]
+
+    def without_variants(self) -> "Contents":
+        """The tensors that a user sees."""
+        if not (hidden := set(self.variants())):
+            return self
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in hidden}
+        notes = {name: note for name, note in self.notes.items() if name not in hidden}
+        return replace(self, tensors=tensors, notes=notes)
 
     def announce(self) -> None:
         for tensor in self.tensors.values():

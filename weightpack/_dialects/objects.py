@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from weightpack._core import limits
 from weightpack._core.addresses import Address
-from weightpack._core.contents import STATE, Note
+from weightpack._core.contents import STATE, VARIANT_KIND, Note
 from weightpack._core.dtypes import Shape
 from weightpack._dialects import optimizer_names
 from weightpack._dialects.keras.slots import Labels, unique
@@ -23,7 +23,7 @@ from weightpack._model.optimizers.state import LOSS_SCALE
 
 Path = tuple[str, ...]
 
-VARIANT = Note("state", kind="variant")
+VARIANT = Note("state", kind=VARIANT_KIND)
 """The note of a variant tensor, such as an iterator's state. We hold its items as strings."""
 CONSTANT = "constant"
 """The quantity of a weight that a SavedModel has in its graph, and not as a variable."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from weightpack._core import layouts
 from weightpack._core.contents import Contents
-from weightpack._edits import cast, cleaning, plain_values, renaming, selection
+from weightpack._edits import cast, cleaning, graphs, plain_values, renaming, selection
 from weightpack._edits.renaming import Rename
 from weightpack._edits.rules import Rules, read_rules, with_layout
 from weightpack._edits.shaping import Origins, as_given
@@ -45,16 +45,14 @@ def apply(
     rename: Rename | None = None,
     rules: Rules | None = None,
     dtype: Any = None,
+    no_graph: bool = False,
 ) -> Edited:
+    if no_graph:
+        contents = graphs.left_out(contents)
     state = Edited(contents, {})
     if use_ema:
         state = state.moved(*selection.use_averages(contents))
-    if include or exclude or no_optimizer:
-        globs = _listed(include), _listed(exclude)
-        wanted, unwanted = (plain_values.for_tensors(state.contents, each) for each in globs)
-        chosen = selection.select(state.contents, wanted or globs[0], unwanted, no_optimizer)
-        chosen = plain_values.selected(chosen, *globs, no_optimizer)
-        state = state._replace(contents=chosen)
+    state = state._replace(contents=selected(state.contents, include, exclude, no_optimizer))
     if clean_names:
         moves = cleaning.clean_names(state.contents)
         state = state.moved(renaming.move(state.contents, moves, keep_addresses=True), moves)
@@ -74,7 +72,19 @@ def apply(
         result = replace(state.contents, notes=dict(state.contents.notes))
         layouts.assign(result, layouts.known_in([result]))
         state = state._replace(contents=result)
-    return state
+    is_reshaped = any(rule.reshapes for rule in steps) or layout not in (None, contents.layout)
+    return state._replace(contents=graphs.followed(contents, *state, is_reshaped))
+
+
+def selected(
+    contents: Contents, include: Patterns, exclude: Patterns, no_optimizer: bool
+) -> Contents:
+    if not (include or exclude or no_optimizer):
+        return contents
+    globs = _listed(include), _listed(exclude)
+    wanted, unwanted = (plain_values.for_tensors(contents, each) for each in globs)
+    chosen = selection.select(contents, wanted or globs[0], unwanted, no_optimizer)
+    return plain_values.selected(chosen, *globs, no_optimizer)
 
 
 def among(arguments: Mapping[str, Any]) -> dict[str, Any]:

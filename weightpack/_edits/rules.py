@@ -28,6 +28,7 @@ class Rule:
         self._fields, self._where = fields, f"{where} ({fields['match']!r})"
         self._pieces: Sequence[str] = fields.get("split") or fields.get("concat") or ()
         self.transposes = "transpose" in fields
+        self.reshapes = self.transposes or "reshape" in fields or bool(self._pieces)
         try:
             self._pattern = re.compile(fields["match"])
             for replacement in (fields.get("rename", ""), *self._pieces):

@@ -2,15 +2,17 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from weightpack._core import dtypes, limits, plain_json, schemas
 from weightpack._core.contents import LAYOUTS, ROLES, WEIGHT, Contents, Layout, Note
 from weightpack._core.dtypes import STRING, DType, Shape
-from weightpack._core.errors import NewerFormatError, damaged
+from weightpack._core.errors import DamagedError, NewerFormatError, damaged
 from weightpack._core.tensor import Tensor, crc32c
+from weightpack._formats import attachments
+from weightpack._formats.attachments import FindBlock
 
 MAJOR = 1
 
@@ -28,6 +30,8 @@ _ENTRY_FIELDS = (
 # What version 1.1 adds to an entry. A reader of 1.0 ignores it, so it has its own checksum.
 _DETAILS = ("kind", "layout", "settings")
 _DETAILS_CHECKSUM = "details_checksum"
+# What version 1.2 adds, again with a checksum of its own.
+_ATTACHMENTS, _ATTACHMENTS_CHECKSUM = "attachments", "attachments_checksum"
 _PLAIN_ENTRY_SIZE = 7
 
 
@@ -56,7 +60,7 @@ def note_fields(note: Note) -> Entry:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def encode(contents: Contents, entries: list[Entry]) -> bytes:
+def encode(contents: Contents, entries: list[Entry], attached: Sequence[Entry] = ()) -> bytes:
     """The header's text. Its length does not depend on the checksums in it."""
     fields = {
         "step": contents.step,
@@ -67,13 +71,22 @@ def encode(contents: Contents, entries: list[Entry]) -> bytes:
     top = {"format": "weightpack", "version": "1.0", "checksum": _checksum(fields, entries)}
     if _has_details(entries) or contents.layout not in (None, "tf", "torch"):
         top |= {"version": "1.1", _DETAILS_CHECKSUM: _details_checksum(entries)}
+    if attached:
+        top |= {"version": "1.2", _ATTACHMENTS_CHECKSUM: _digest(list(attached))}
+        fields[_ATTACHMENTS] = attached
     lines = json.dumps(entries).replace('}, {"name": ', '},\n{"name": ')[1:-1]
     data = f'{json.dumps(top | fields)[:-1]}, "tensors": [\n{lines}\n]}}\n'.encode()
     limits.check(contents.origin, "the size of the header", len(data), limits.HEADER_BYTES)
     return data
 
 
-def decode(data: bytes, where: object, container: str, open_tensor: OpenTensor) -> Contents:
+def decode(
+    data: bytes,
+    where: object,
+    container: str,
+    open_tensor: OpenTensor,
+    find_block: FindBlock | None = None,
+) -> Contents:
     header = parse(data, where)
     contents = Contents(
         {},
@@ -94,7 +107,20 @@ def decode(data: bytes, where: object, container: str, open_tensor: OpenTensor) 
         contents.tensors[name] = open_tensor(fields, *_describe(fields, name, where))
         if len(fields) > _PLAIN_ENTRY_SIZE or fields.get("role") != "weight":
             contents.notes[name] = note_in(fields, where)
+    if find_block and (_ATTACHMENTS in header or _ATTACHMENTS_CHECKSUM in header):
+        _attach(contents, header, find_block)
     return contents
+
+
+def _attach(contents: Contents, header: dict[str, Any], find_block: FindBlock) -> None:
+    where, entries = contents.origin, header.get(_ATTACHMENTS, [])
+    try:
+        if header.get("checksum", "") is not None:
+            _check(header, _ATTACHMENTS_CHECKSUM, partial(_digest, entries), where)
+        for name, fields in attachments.attach(contents, entries, find_block).items():
+            contents.notes[name] = note_in(fields, where)
+    except DamagedError as error:
+        contents.graph = attachments.unreadable(where, error)
 
 
 def parse(data: bytes, where: object) -> dict[str, Any]:

@@ -9,6 +9,9 @@ from weightpack._core import plain_json
 from weightpack._core.errors import WeightpackError, warn
 from weightpack._dialects.keras import counters
 
+MODEL, FORMER_MODEL = "model_config", "former_model_config"
+"""Keys of `metadata["keras"]`. The second is of a model that has since lost or changed layers."""
+
 _WRAPPERS = ("Bidirectional", "TimeDistributed", "RNN")
 
 
@@ -37,6 +40,11 @@ def dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def of_layers(about: Any) -> Any:
+    """The configuration that describes the layers, even if it is no longer true of the whole."""
+    return dig(about, MODEL) or dig(about, FORMER_MODEL)
 
 
 def layers_by_name(model: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _KERAS1_KERNEL = re.compile(r".*_W(_\d+)?")
 class SavedLayers:
     def __init__(self, stored: Contents) -> None:
         self._stored, self._about = stored, stored.metadata.get("keras")
-        self._model = config.dig(self._about, "model_config")
+        self._model = config.of_layers(self._about)
         self._inner: dict[int, dict[str, Any]] = {}
 
     def described(self, name: str) -> tuple[str | None, dict[str, Any]]:
@@ -78,7 +78,7 @@ def with_own_states(source: Contents) -> Contents:
     """Packs each layer's assets and adapted settings into one tensor, as a capture does."""
     states: dict[tuple[str, ...], dict[str, dict[str, object]]] = {}
     about = source.metadata.get("keras")
-    assets, model = config.dig(about, "assets"), config.dig(about, "model_config")
+    assets, model = config.dig(about, "assets"), config.of_layers(about)
     for place, text in assets.items() if isinstance(assets, dict) else ():
         *layer, file = parse(place).path or ("",)
         files = states.setdefault(tuple(layer), {}).setdefault("assets", {})

@@ -17,6 +17,7 @@ from weightpack._core.errors import (
 )
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats import header
+from weightpack._formats.containers import attaching
 from weightpack._formats.foreign import npy
 from weightpack._formats.payloads import Stored, WriteOptions, payload_size, pour
 from weightpack._storage import UNFINISHED, File, Location
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 HEADER = "weightpack.json"
+ATTACHMENTS = "weightpack.attachments"
 
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _BATCH_BYTES = 64 << 20
@@ -100,7 +102,8 @@ class _Member(Tensor):
 
 def read(folder: Location) -> Contents:
     file = (folder / HEADER).open(hold=False)
-    contents = header.decode(file.read_whole(), folder, "directory", partial(_Member, folder))
+    open_tensor, find_block = partial(_Member, folder), partial(_find_block, folder)
+    contents = header.decode(file.read_whole(), folder, "directory", open_tensor, find_block)
     contents.has_file_per_tensor = True
     members = [tensor for tensor in contents.tensors.values() if isinstance(tensor, _Member)]
     for member in sorted(members, key=lambda member: -member.nbytes)[:_MOST_MAPS]:
@@ -109,8 +112,17 @@ def read(folder: Location) -> Contents:
     return contents
 
 
+def _find_block(folder: Location) -> tuple[File, int]:
+    try:
+        file = folder.member(ATTACHMENTS).open(hold=False)
+    except NotFoundError:
+        raise damaged(folder, f"its file {ATTACHMENTS!r} is missing") from None
+    return file, file.size
+
+
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
     _check_replaceable(destination, options.overwrite)
+    contents, block = attaching.set_aside(contents)
     places = names.file_names(contents.tensors)
     jobs = [(name, places[name], tensor) for name, tensor in contents.tensors.items()]
     with destination.commit_folder(replace=options.overwrite, last=HEADER) as folder:
@@ -122,8 +134,12 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
             header.entry(contents, name, size, crc, place, offset)
             for (name, place, _), (size, crc, offset) in zip(jobs, receipts, strict=True)
         ]
+        if block.entries:
+            with (folder / ATTACHMENTS).create(len(block.data)) as sink:
+                sink.write(block.data)
+            folder.sync([ATTACHMENTS])
         with (folder / HEADER).create() as sink:
-            sink.write(header.encode(contents, entries))
+            sink.write(header.encode(contents, entries, block.entries))
         folder.sync([HEADER])
 
 
@@ -220,5 +236,6 @@ def _check_replaceable(destination: Location, overwrite: bool) -> None:
 def strangers(folder: Location) -> list[str]:
     """What else an archive's folder holds, which we must not delete with it."""
     entries = header.parse((folder / HEADER).read_whole(), folder)["tensors"]
-    own = {HEADER, UNFINISHED, *_DESKTOP_LITTER, *(str(entry.get("place")) for entry in entries)}
+    places = (str(entry.get("place")) for entry in entries)
+    own = {HEADER, ATTACHMENTS, UNFINISHED, *_DESKTOP_LITTER, *places}
     return [name for name in folder.names() or () if name not in own]

@@ -9,7 +9,7 @@ import io
 import math
 import threading
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import IO, Any
 
 import numpy as np
@@ -21,7 +21,8 @@ from weightpack._core.dtypes import STRING, Array, DType, Shape
 from weightpack._core.errors import warn
 from weightpack._core.tensor import CHUNK_BYTES, Cursor, Tensor, crc32c, slabs
 from weightpack._formats import header
-from weightpack._formats.containers import h5_index
+from weightpack._formats.attachments import Block
+from weightpack._formats.containers import attaching, h5_index
 from weightpack._formats.containers.h5_index import Piece
 from weightpack._formats.containers.h5_streams import GuardedFile, SparseFile
 from weightpack._formats.foreign import plain_hdf5
@@ -51,7 +52,8 @@ def read(root: Any, file: File, datasets: dict[str, Tensor]) -> Contents:
 
     if holder is not None:
         limits.check(file, "the size of the header", holder.nbytes, limits.HEADER_BYTES)
-        contents = header.decode(holder.payload(), file, "h5", open_tensor)
+        find_block = partial(h5_index.find_block, file)
+        contents = header.decode(holder.payload(), file, "h5", open_tensor, find_block)
         if not changed and not unclaimed:
             return contents
     warn(f"{file} was changed by another tool, so it opens as a plain HDF5 file.")
@@ -59,14 +61,14 @@ def read(root: Any, file: File, datasets: dict[str, Tensor]) -> Contents:
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
-    plan = _Plan(contents)
+    plan = _Plan(*attaching.set_aside(contents))
     with destination.commit_file(replace=options.overwrite, size=contents.nbytes) as sink:
         (_write_compressed if options.compress else _write_contiguous)(plan, sink)
 
 
 class _Plan:
-    def __init__(self, contents: Contents) -> None:
-        self.contents = contents
+    def __init__(self, contents: Contents, block: Block) -> None:
+        self.contents, self.block = contents, block
         self.paths = names.hdf5_paths(contents.tensors)
         self.sizes = {name: payload_size(name, tensor) for name, tensor in contents.tensors.items()}
         self.offsets = dict.fromkeys(contents.tensors, 0)
@@ -85,7 +87,7 @@ class _Plan:
             header.entry(self.contents, name, size, self.checksums[name], self.paths[name], offset)
             for (name, size), offset in zip(self.sizes.items(), self.offsets.values(), strict=True)
         ]
-        return header.encode(self.contents, entries)
+        return header.encode(self.contents, entries, self.block.entries)
 
 
 class _Builder:
@@ -184,15 +186,20 @@ def _write_contiguous(plan: _Plan, sink: Sink) -> None:
     sink.fill(plan.header())
     frame.copy_to(sink, frame.size)
     pieces = [Piece(plan.offsets[name], size) for name, size in plan.sizes.items() if size]
-    sink.write(_index([Piece(header_offset, header_size), *pieces], frame, frame.size))
+    _finish(plan, sink, [Piece(header_offset, header_size), *pieces], frame)
 
 
-def _index(pieces: list[Piece], stream: IO[bytes] | io.RawIOBase, end: int) -> bytes:
+def _finish(plan: _Plan, sink: Sink, pieces: list[Piece], stream: IO[bytes] | io.RawIOBase) -> None:
+    """Writes what follows the HDF5 data, where the library does not look."""
+
     def read_at(offset: int, size: int) -> bytes:
         stream.seek(offset)
         return stream.read(size) or b""
 
-    return h5_index.encode(pieces, read_at, end)
+    if plan.block.data:
+        pieces = [*pieces, Piece(sink.position, len(plan.block.data))]
+        sink.write(plan.block.data)
+    sink.write(h5_index.encode(pieces, read_at, sink.position))
 
 
 def _write_compressed(plan: _Plan, sink: Sink) -> None:
@@ -210,7 +217,7 @@ def _write_compressed(plan: _Plan, sink: Sink) -> None:
         scratch.seek(0)
         while data := scratch.read(CHUNK_BYTES):
             sink.write(data)
-        sink.write(_index(pieces, scratch, sink.position))
+        _finish(plan, sink, pieces, scratch)
 
 
 def _compress(

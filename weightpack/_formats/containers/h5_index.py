@@ -1,6 +1,6 @@
 """An index after the end of our HDF5 files, so that we can open them without the HDF5 library.
 
-    HDF5 file  a row for each piece of data  footer
+    HDF5 file  attachments  a row for each piece of data  footer
 
 The library ignores it. The footer's checksum covers the file's whole structure, so if another tool
 has changed anything, the index is passed over and the library reads the file.
@@ -8,6 +8,7 @@ has changed anything, the index is passed over and the library reads the file.
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Piece(NamedTuple):
 
 
 def encode(pieces: Sequence[Piece], read: Callable[[int, int], Bytes], end: int) -> bytes:
-    """The index's bytes. `pieces` has the header's first, then the tensors' in its order."""
+    """The index's bytes. `pieces` has the header's first, the tensors', then any block's."""
     rows = b"".join(_ROW.pack(*piece) for piece in pieces)
     crc = crc32c(rows)
     for gap in _structure(pieces, end):
@@ -64,9 +65,18 @@ def read(file: File) -> Contents | None:
         return Stored(file, own[0].offset if own else 0, entry["name"], dtype, shape, size, crc)
 
     limits.check(file, "the size of the header", pieces[0].size, limits.HEADER_BYTES)
-    contents = header.decode(bytes(file.read(*pieces[0][:2])), file, "h5", open_tensor)
+    text = bytes(file.read(*pieces[0][:2]))
+    contents = header.decode(text, file, "h5", open_tensor, partial(find_block, file))
     limits.check(file, "the size of its tensors", contents.nbytes, 2000 * file.size)
     return contents
+
+
+def find_block(file: File) -> tuple[File, int]:
+    """The attachments end where the index starts, even if the index is out of date."""
+    footer = file.peek(max(0, file.size - _FOOTER.size), _FOOTER.size)
+    if len(footer) < _FOOTER.size or not footer.endswith(_MAGIC):
+        raise damaged(file, "its graph or other attachments are cut off, perhaps by another tool")
+    return file, file.size - _FOOTER.size - _FOOTER.unpack(footer)[0] * _ROW.size
 
 
 def _pieces(file: File) -> list[Piece]:

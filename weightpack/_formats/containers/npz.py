@@ -1,6 +1,6 @@
 """Our `.npz` container: a ZIP file that `np.load` opens, with our header where ZIP does not look.
 
-    member...  header  pointer  central directory  end record  pointer
+    member...  attachments  header  pointer  central directory  end record  pointer
 
 A member is a local header, padded so that the data is aligned, then a `.npy` file. The second
 pointer is the ZIP comment. Either copy will do, so one damaged byte can't pass the archive off as
@@ -16,8 +16,9 @@ from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import damaged
-from weightpack._core.tensor import CHUNK_BYTES, Tensor, crc32c
-from weightpack._formats import header
+from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, crc32c
+from weightpack._formats import attachments, header
+from weightpack._formats.containers import attaching
 from weightpack._formats.foreign import npy
 from weightpack._formats.payloads import (
     Stored,
@@ -68,7 +69,8 @@ def read(file: File, pointer: Pointer) -> Contents:
         return Zipped(member, name, dtype, shape, size, crc)
 
     data = bytes(file.read(pointer.header_offset, pointer.header_size))
-    contents = header.decode(data, file, "npz", open_tensor)
+    find_block = attachments.ending_at(file, pointer.header_offset)
+    contents = header.decode(data, file, "npz", open_tensor, find_block)
     if (claimed := sum(size for _, size in payloads)) > file.size:
         raise damaged(file, f"its tensors claim {claimed:,} bytes, and it has {file.size:,}")
     contents.audits.append(partial(_check_frame, file, pointer, payloads))
@@ -90,6 +92,7 @@ def _check_frame(file: File, pointer: Pointer, payloads: list[tuple[int, int]]) 
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
+    contents, block = attaching.set_aside(contents)
     keys = names.npz_keys(contents.tensors)
     contents.announce()
     with destination.commit_file(replace=options.overwrite, size=contents.nbytes) as sink:
@@ -102,14 +105,16 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
             entries.append(header.entry(contents, name, size, crc, place, offset))
             if options.compress:
                 entries[-1]["deflated"] = sink.position - offset
-        _finish(writer, sink, header.encode(contents, entries))
+        _finish(writer, sink, block.data, header.encode(contents, entries, block.entries))
 
 
-def _finish(writer: ZipWriter, sink: Sink, header_text: bytes) -> None:
+def _finish(writer: ZipWriter, sink: Sink, attached: Bytes, header_text: bytes) -> None:
     frame_crc = writer.frame_crc
     if not sink.position:  # `np.load` goes by the first bytes, which have to look like ZIP
         sink.write(EMPTY)
         frame_crc = crc32c(EMPTY)
+    sink.write(attached)
+    frame_crc = crc32c(attached, frame_crc)  # readers of version 1.1 take it for ZIP's structure
     start = sink.position + len(header_text) + _POINTER_SIZE
     tail = writer.directory(start, comment_size=_POINTER_SIZE)
     file_size = start + len(tail) + _POINTER_SIZE

@@ -16,15 +16,18 @@ from weightpack._core.contents import Contents, Layout
 from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged, some, warn
 from weightpack._core.tensor import Bytes, Tensor, crc32c
-from weightpack._formats import header
+from weightpack._formats import attachments, header
+from weightpack._formats.attachments import Block
 from weightpack._formats.foreign.packed_bits import Unpacked
+from weightpack._formats.foreign.tensorflow import graph_packing
 from weightpack._formats.payloads import Stored, WriteOptions, check_within_files, checked, pour
-from weightpack._storage import File, Location
+from weightpack._storage import File, Location, MemoryFile
 
 _METADATA = "__metadata__"
 _BOOKKEEPING = "weightpack_bookkeeping"
 _OUR_HEADER = '{"format": "weightpack"'
 _LARGEST_INDEX = 100_000_000  # what the safetensors package accepts
+_LARGEST_GRAPH = 2 << 20  # deflated. It lies in the index, which every reader has to parse
 _CODES = {
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
     "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
@@ -97,7 +100,9 @@ def _with_header(plain: Contents, text: str, file: File, stored: dict[str, Store
         offset = stored[entry["name"]].offset if entry["name"] in stored else 0
         return Stored(file, offset, entry["name"], dtype, shape, size, crc)
 
-    ours = header.decode(text.encode(errors="replace"), file, "safetensors", open_tensor)
+    find_block = attachments.ending_at(MemoryFile(file.location, bookkeeping), len(bookkeeping))
+    data = text.encode(errors="replace")
+    ours = header.decode(data, file, "safetensors", open_tensor, find_block)
     described = [
         {n: t.describe() for n, t in c.tensors.items() if n not in inline} for c in (ours, plain)
     ]
@@ -135,6 +140,10 @@ def _tensor(file: File, start: int, name: str, fields: Any) -> Stored:
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
+    block = graph_packing.block_of(contents)
+    if len(block.data) > _LARGEST_GRAPH:
+        warn(f"{destination}: left out the graph, which is too large for it. An .npz keeps it.")
+        block = Block()
     inline = {name: contents.tensors[name].payload() for name in _unfit(contents, destination)}
     # Widest elements first keeps every payload aligned, with no gaps.
     order = sorted(
@@ -142,7 +151,7 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
         key=lambda name: -contents.tensors[name].dtype.itemsize,
     )
     checksums = {name: contents.tensors[name].checksum or 0 for name in order}
-    index = _index(contents, order, checksums, inline)
+    index = _index(contents, order, checksums, inline, block)
     limits.check(destination, "the size of the header", len(index), _LARGEST_INDEX)
     known = all(tensor.checksum is not None for tensor in contents.tensors.values())
     for name in order:
@@ -154,7 +163,7 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
             sink.reserve(len(index))
         checksums = {name: pour(contents.tensors[name], sink) for name in order}
         if not known:
-            sink.fill(_index(contents, order, checksums, inline))
+            sink.fill(_index(contents, order, checksums, inline, block))
 
 
 def _unfit(contents: Contents, destination: Location) -> list[str]:
@@ -177,7 +186,11 @@ def _is_text(*values: object) -> bool:
 
 
 def _index(
-    contents: Contents, order: list[str], checksums: dict[str, int], inline: dict[str, bytes]
+    contents: Contents,
+    order: list[str],
+    checksums: dict[str, int],
+    inline: dict[str, bytes],
+    block: Block,
 ) -> bytes:
     index: dict[str, Any] = {}
     position = 0
@@ -199,8 +212,8 @@ def _index(
         entries.append(header.entry(contents, name, *fields))
     # Other readers see only strings, and go by `format` for the layout.
     metadata = {key: value for key, value in contents.metadata.items() if _is_text(key, value)}
-    metadata["weightpack"] = header.encode(contents, entries).decode()
-    if inline:
+    metadata["weightpack"] = header.encode(contents, entries, block.entries).decode()
+    if bookkeeping := bookkeeping + block.data:
         metadata[_BOOKKEEPING] = base64.b64encode(bookkeeping).decode()
     if metadata.get("format") in _LAYOUTS:
         del metadata["format"]

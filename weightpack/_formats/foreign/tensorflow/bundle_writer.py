@@ -9,8 +9,10 @@ from weightpack._core.errors import UnsupportedError, UsageError, some
 from weightpack._dialects.objects import VARIANT
 from weightpack._formats.foreign.tensorflow import (
     bundle,
+    graph_files,
     graph_repair,
     messages,
+    meta_writer,
     record,
     state_file,
     table,
@@ -29,16 +31,26 @@ def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
     # A reader takes a file at the prefix itself, such as a V1 checkpoint, before an index.
     rivals = [prefix] if prefix.is_file() else []
     rivals += [prefix.sibling(match[0]) for match in prefix.parts(v1.SHARD)]
-    if not options.overwrite and (taken := [index] if index.is_file() else rivals):
+    meta = prefix.plus(graph_files.META)
+    taken = [index] if index.is_file() else rivals or [meta] * meta.is_file()
+    if taken and not options.overwrite:
         raise taken[0].already_exists()
     state = state_file.StateFile.in_folder(prefix.parent)
     contents = graph_repair.with_true_graph(contents, prefix)
-    facts = record.encode(contents, prefix.name)
+    graph = meta_writer.encode(contents)
+    # A checkpoint with a record is never taken to share the graph of others in its folder.
+    would_share = graph is None and graph_files.shared_by_run(prefix) is not None
+    facts = record.encode(contents, prefix.name, is_needed=would_share)
     earlier = rivals + bundle.data_files(prefix)
     if index.is_file() and data.is_file():
         _replace(contents, facts, prefix, earlier)
     else:
         _commit(contents, facts, prefix, earlier, 1, options.overwrite)
+    if meta.is_file():  # first, so that a failure can't leave the graph of other tensors
+        meta.remove()
+    if graph is not None:
+        with meta.replacing([index]).commit_file(replace=True, size=len(graph)) as sink:
+            sink.write(graph)
     for file in earlier:
         if file.name != data.name:
             file.remove()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from typing import Any, cast
 
 from weightpack._core import limits
 from weightpack._core.contents import Contents
@@ -58,18 +59,20 @@ def matches(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    contents = _constants(_whole(file), file)
-    contents.graph = CarriedGraph("graph_def", str(file), partial(_bytes_of, file))
+    whole = _whole(file)
+    contents = _constants(whole, file)
+    contents.graph = CarriedGraph("graph_def", str(file), partial(_held, whole.obj))
     return contents
 
 
 def read_saved_model(file: File) -> Contents | None:
     """The constants of a SavedModel that was frozen; None if it has variables or no weights."""
-    graph = wire.one(wire.one(_whole(file), _META_GRAPHS, file), _GRAPH_DEF, file)
+    whole = _whole(file)
+    graph = wire.one(wire.one(whole, _META_GRAPHS, file), _GRAPH_DEF, file)
     if any(wire.one(node, _OP, file) in _VARIABLE_OPS for node in wire.every(graph, _NODE, file)):
         return None
     contents = _constants(graph, file)
-    contents.graph = CarriedGraph("saved_model", str(file), partial(_bytes_of, file))
+    contents.graph = CarriedGraph("saved_model", str(file), partial(_held, whole.obj))
     return contents if any(map(_could_be_weight, contents.tensors.values())) else None
 
 
@@ -95,13 +98,13 @@ def constant_weights(location: Location) -> dict[str, Tensor]:
     return tensors if has_large else {}
 
 
-def _bytes_of(file: File) -> bytes:
-    return bytes(_whole(file))
+def _held(data: Any) -> bytes:
+    """The bytes that the tensors are views of. A copy would double the memory."""
+    return cast(bytes, data)
 
 
 def _whole(file: File) -> memoryview:
-    limits.check(file, "the size of the graph", file.size, limits.MESSAGE_BYTES)
-    return memoryview(file.read(0, file.size))
+    return memoryview(graph_files.whole(file))
 
 
 def _constants(graph: memoryview, file: File) -> Contents:

@@ -2,11 +2,12 @@
 
 import re
 from functools import partial
+from typing import cast
 
 from weightpack._core import limits
 from weightpack._core.graphs import CarriedGraph, GraphForm
 from weightpack._formats import diagnosis
-from weightpack._storage import Location
+from weightpack._storage import File, Location
 
 META = ".meta"
 SAVED_MODEL = "saved_model.pb"
@@ -43,8 +44,13 @@ def shared_by_run(prefix: Location) -> CarriedGraph | None:
     return in_file(text, "graph_text") if text.is_file() else None
 
 
+def whole(file: File) -> bytes:
+    limits.check(file, "the size of the graph", file.size, limits.MESSAGE_BYTES)
+    file.read_into(0, memoryview(data := bytearray(file.size)))
+    return cast(bytes, data)  # a copy would double the memory
+
+
 def _read(location: Location) -> bytes:
     file = location.open(hold=False)
-    limits.check(file, "the size of the graph", file.size, limits.MESSAGE_BYTES)
     diagnosis.refuse_lfs_pointer(file)
-    return bytes(file.read(0, file.size))
+    return whole(file)

@@ -38,9 +38,11 @@ _MESSAGES = {
     "TensorEntry": "1 key bytes, 2 value TensorInfo",
     "Signature": "1 inputs TensorEntry*, 2 outputs TensorEntry*",
     "SignatureEntry": "1 key bytes, 2 value Signature",
+    "Saver": "1 filename_tensor_name bytes, 2 save_tensor_name bytes, 3 restore_op_name bytes, "
+    "7 version int32",
     "MetaInfo": "4 tags bytes*",
     "MetaGraph": "1 meta_info_def MetaInfo, 2 graph_def Graph, 4 collection_def CollectionEntry*, "
-    "5 signature_def SignatureEntry*",
+    "3 saver_def Saver, 5 signature_def SignatureEntry*",
     "SavedModel": "2 meta_graphs MetaGraph*",
 }
 _TYPES = (

@@ -17,11 +17,11 @@ from weightpack._formats.foreign.tensorflow.roles import add_roles
 _NUMBERED = re.compile(r"-[0-9]+$")
 
 
-def encode(contents: Contents, name: str) -> bytes | None:
+def encode(contents: Contents, name: str, is_needed: bool = False) -> bytes | None:
     """The record's bytes. None if a reader would infer the same facts without it."""
     step = None if _shows_step(contents, name) else contents.step
     is_bare = step is None and not contents.hyperparameters and not contents.metadata
-    if contents.layout == "tf" and is_bare and _is_inferred(contents):
+    if not is_needed and contents.layout == "tf" and is_bare and _is_inferred(contents):
         return None
     notes = {name: note for name in contents.tensors if (note := contents.note(name)) != WEIGHT}
     fields = {

@@ -19,6 +19,8 @@ _LONGEST_VARINT = 10
 
 def varint(data: Bytes, position: int, where: object) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
+    if position < len(data) and data[position] < 0x80:
+        return data[position], position + 1
     value = 0
     for index, byte in enumerate(data[position : position + _LONGEST_VARINT]):
         value |= (byte & 0x7F) << 7 * index
@@ -54,8 +56,16 @@ def varints(data: Bytes, where: object, count: int | None = None) -> tuple[Array
 
 def fields(message: memoryview, where: object) -> Iterator[tuple[int, memoryview]]:
     """Each field's number and bytes. Those of a repeated number join up to its packed form."""
+    return (field[:2] for field in whole_fields(message, where))
+
+
+def whole_fields(
+    message: memoryview, where: object
+) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """As `fields`, and then each field with its tag and length, to copy into another message."""
     position = 0
     while position < len(message):
+        start = position
         tag, position = varint(message, position, where)
         kind = tag & 7
         if kind == _VARINT:
@@ -69,7 +79,7 @@ def fields(message: memoryview, where: object) -> Iterator[tuple[int, memoryview
             raise damaged(where, "expected a protobuf message, found other bytes")
         if end > len(message):
             raise damaged(where, f"truncated: a field lacks {end - len(message):,} bytes")
-        yield tag >> 3, message[position:end]
+        yield tag >> 3, message[position:end], message[start:end]
         position = end
 
 
