@@ -22,9 +22,11 @@ def graph_of(source):
         return archive._contents.graph and archive._contents.graph.read()
 
 
-def restored(prefix, *outputs):
+def restored(prefix, *outputs, first=()):
     with tf.Graph().as_default(), tf.Session() as session:
-        tf.train.import_meta_graph(f"{prefix}.meta").restore(session, str(prefix))
+        saver = tf.train.import_meta_graph(f"{prefix}.meta")
+        session.run(first)
+        saver.restore(session, str(prefix))
         return session.run(outputs, {"x:0": X})
 
 
@@ -125,7 +127,7 @@ def test_a_meta_file_that_is_cut_short(run, tmp_path):
 def test_golden_files(path, tmp_path):
     assert list(wp.load(path)) == list(wp.open(path)) == ["dense/kernel"] and wp.verify(path)
     wp.convert(path, tmp_path / "m.ckpt")
-    y, item = restored(tmp_path / "m.ckpt", "y:0", "item:0")
+    y, item = restored(tmp_path / "m.ckpt", "y:0", "item:0", first="MakeIterator")
     assert (y.tolist(), item) == ([[2, 2.5]], 1)
 
 

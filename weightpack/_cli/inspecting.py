@@ -29,6 +29,8 @@ _STEPS_WITH_METRICS = 5
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.option("--tree", is_flag=True, help="Show the hierarchy, with slots and repeats folded.")
 @click.option("--depth", type=click.IntRange(min=1), metavar="N", help="A tree of N levels.")
+@click.option("--layers", is_flag=True, help="Show the model's layers, from its graph.")
+@options.graph
 @options.include
 @options.exclude
 @options.no_optimizer
@@ -39,6 +41,8 @@ def ls(
     sources: tuple[str, ...],
     tree: bool,
     depth: int | None,
+    layers: bool,
+    graph: str | None,
     as_json: bool,
     stats: bool,
     storage_options: StorageOptions,
@@ -52,11 +56,21 @@ def ls(
     \b
     Examples:
       weightpack ls run/ --tree
+      weightpack ls saved_model/ --layers
       weightpack ls model.npz --stats --include 'encoder/*'
     """
     from weightpack._cli import listing
 
     tree = tree or depth is not None
+    if layers:
+        if tree or stats or any(selection.values()):
+            raise click.UsageError(
+                "--layers shows the whole model, so it goes only with --graph and --json."
+            )
+        _list_layers(sources, graph, as_json, storage_options)
+        return
+    if graph is not None:
+        raise click.UsageError("--graph is for --layers.")
     if tree and as_json:
         raise click.UsageError("--json lists every tensor, so it takes no --tree or --depth.")
     steps: list[int] = []
@@ -81,6 +95,15 @@ def ls(
         listing.metadata(
             contents, _last_metrics(sources[0], storage_options) if has_history else {}
         )
+
+
+def _list_layers(
+    sources: tuple[str, ...], graph: str | None, as_json: bool, storage_options: StorageOptions
+) -> None:
+    from weightpack._cli import layers
+
+    with opened(sources, storage_options, graph) as contents:
+        (layers.as_json if as_json else layers.as_table)(contents, Archive(contents).layers)
 
 
 def _last_metrics(folder: str, storage_options: StorageOptions) -> dict[int, dict[str, Any]]:

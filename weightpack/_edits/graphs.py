@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._core.errors import some, warn
 from weightpack._dialects.keras import config
 from weightpack._dialects.keras.layers import with_own_states
 from weightpack._edits.shaping import Origins
+from weightpack.names import strip_suffix
 
 
 def followed(before: Contents, after: Contents, origins: Origins, is_reshaped: bool) -> Contents:
@@ -22,7 +24,11 @@ def followed(before: Contents, after: Contents, origins: Origins, is_reshaped: b
     if lost := [name for name in before.named("weight") if name not in now]:
         return _dropped(after, f"these edits leave out {some(lost)}")
     moves = {old: new for old, new in now.items() if old != new}
-    if graph is None or not moves:  # a configuration finds its tensors by their addresses
+    if graph is None or graph.form == "keras":
+        is_nested = sum("layers" in each["config"] for each in config.objects(model)) != 1
+        moved = (name for name in before.named("weight") if name in moves)
+        if lost := [n for n in moved if not _is_still_found(before, n, after, moves[n], is_nested)]:
+            return _dropped(after, f"it can't follow the new names of {some(lost)}")
         return after
     earlier = {old: moves.get(name, name) for old, name in graph.renamed.items()}
     taken = set(graph.renamed.values())
@@ -44,6 +50,21 @@ def _place_of(old: str, new: str, before: Contents, after: Contents) -> str:
     weight = before.note(old).variable
     is_promoted = before.note(old).role == "average" and after.note(new).role == "weight"
     return weight if is_promoted and weight is not None and weight in before.tensors else old
+
+
+def _is_still_found(before: Contents, old: str, after: Contents, new: str, is_nested: bool) -> bool:
+    """Whether a Keras configuration still leads to a renamed weight.
+
+    Its address gives its layer, and the end of its name gives its part. In a model that holds
+    other models, the rest of its name is needed too.
+    """
+    was, now = before.note(old), after.note(new)
+    if was.address != now.address:
+        return False
+    first, second = was.label or strip_suffix(old), now.label or strip_suffix(new)
+    if first == second or address_of(was).scheme == "store":
+        return True
+    return bool(was.address) and not is_nested and first.split("/")[-1] == second.split("/")[-1]
 
 
 def _dropped(contents: Contents, reason: str) -> Contents:

@@ -11,7 +11,7 @@ from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import DamagedError, UnsupportedError, damaged, some, warn
 from weightpack._core.graphs import CarriedGraph
 from weightpack._core.tensor import Bytes, Tensor
-from weightpack._formats.foreign.tensorflow import messages, tensor_proto, wire
+from weightpack._formats.foreign.tensorflow import graph_files, messages, tensor_proto, wire
 from weightpack._storage import File, Location
 
 _VARIABLE_OPS = (b"Variable", b"VariableV2", b"VarHandleOp")

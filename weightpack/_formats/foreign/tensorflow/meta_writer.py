@@ -54,6 +54,8 @@ def _fill_constants(nodes: Any, contents: Contents, graph: CarriedGraph) -> None
         name = messages.text(node.name)
         tensor = contents.tensors.get(graph.renamed.get(name, name))
         if node.op == b"Const" and tensor and tensor.dtype.is_float and tensor.shape:
+            if name in graph.renamed:
+                raise UnsupportedError(f"{graph.origin} has no saver to give {name!r} a new name.")
             proto = _attribute(node, b"value").tensor
             dtype = messages.DTYPES.get(proto.dtype)
             if dtype is None or tuple(d.size for d in proto.tensor_shape.dim) != tensor.shape:
