@@ -17,8 +17,8 @@ from weightpack._core.errors import (
 )
 from weightpack._core.tensor import Bytes, Tensor
 from weightpack._formats import header
-from weightpack._formats.containers import attaching
 from weightpack._formats.foreign import npy
+from weightpack._formats.foreign.tensorflow import graph_packing
 from weightpack._formats.payloads import Stored, WriteOptions, payload_size, pour
 from weightpack._storage import UNFINISHED, File, Location
 
@@ -122,7 +122,7 @@ def _find_block(folder: Location) -> tuple[File, int]:
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
     _check_replaceable(destination, options.overwrite)
-    contents, block = attaching.set_aside(contents)
+    contents, block = graph_packing.set_aside(contents)
     places = names.file_names(contents.tensors)
     jobs = [(name, places[name], tensor) for name, tensor in contents.tensors.items()]
     with destination.commit_folder(replace=options.overwrite, last=HEADER) as folder:

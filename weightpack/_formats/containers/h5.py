@@ -22,10 +22,11 @@ from weightpack._core.errors import warn
 from weightpack._core.tensor import CHUNK_BYTES, Cursor, Tensor, crc32c, slabs
 from weightpack._formats import header
 from weightpack._formats.attachments import Block
-from weightpack._formats.containers import attaching, h5_index
+from weightpack._formats.containers import h5_index
 from weightpack._formats.containers.h5_index import Piece
 from weightpack._formats.containers.h5_streams import GuardedFile, SparseFile
 from weightpack._formats.foreign import plain_hdf5
+from weightpack._formats.foreign.tensorflow import graph_packing
 from weightpack._formats.payloads import Stored, WriteOptions, payload_size, pour
 from weightpack._storage import File, Location, Sink
 
@@ -61,7 +62,7 @@ def read(root: Any, file: File, datasets: dict[str, Tensor]) -> Contents:
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
-    plan = _Plan(*attaching.set_aside(contents))
+    plan = _Plan(*graph_packing.set_aside(contents))
     with destination.commit_file(replace=options.overwrite, size=contents.nbytes) as sink:
         (_write_compressed if options.compress else _write_contiguous)(plan, sink)
 

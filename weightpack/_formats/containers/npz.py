@@ -18,8 +18,8 @@ from weightpack._core.dtypes import DType, Shape
 from weightpack._core.errors import damaged
 from weightpack._core.tensor import CHUNK_BYTES, Bytes, Tensor, crc32c
 from weightpack._formats import attachments, header
-from weightpack._formats.containers import attaching
 from weightpack._formats.foreign import npy
+from weightpack._formats.foreign.tensorflow import graph_packing
 from weightpack._formats.payloads import (
     Stored,
     WriteOptions,
@@ -92,7 +92,7 @@ def _check_frame(file: File, pointer: Pointer, payloads: list[tuple[int, int]]) 
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
-    contents, block = attaching.set_aside(contents)
+    contents, block = graph_packing.set_aside(contents)
     keys = names.npz_keys(contents.tensors)
     contents.announce()
     with destination.commit_file(replace=options.overwrite, size=contents.nbytes) as sink:

@@ -9,6 +9,7 @@ import base64
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from weightpack._core import dtypes, limits, plain_json
@@ -103,6 +104,7 @@ def _with_header(plain: Contents, text: str, file: File, stored: dict[str, Store
     find_block = attachments.ending_at(MemoryFile(file.location, bookkeeping), len(bookkeeping))
     data = text.encode(errors="replace")
     ours = header.decode(data, file, "safetensors", open_tensor, find_block)
+    inline.update(ours.variants())
     described = [
         {n: t.describe() for n, t in c.tensors.items() if n not in inline} for c in (ours, plain)
     ]
@@ -140,10 +142,11 @@ def _tensor(file: File, start: int, name: str, fields: Any) -> Stored:
 
 
 def write(contents: Contents, destination: Location, options: WriteOptions) -> None:
-    block = graph_packing.block_of(contents)
-    if len(block.data) > _LARGEST_GRAPH:
+    shown, block = graph_packing.set_aside(contents)
+    if any(e["holds"] == "graph" and e["nbytes"] > _LARGEST_GRAPH for e in block.entries):
         warn(f"{destination}: left out the graph, which is too large for it. An .npz keeps it.")
-        block = Block()
+        shown, block = graph_packing.set_aside(replace(contents, graph=None))
+    contents = shown
     inline = {name: contents.tensors[name].payload() for name in _unfit(contents, destination)}
     # Widest elements first keeps every payload aligned, with no gaps.
     order = sorted(

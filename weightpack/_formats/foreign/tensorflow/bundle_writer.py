@@ -49,8 +49,9 @@ def write(contents: Contents, prefix: Location, options: WriteOptions) -> None:
     if meta.is_file():  # first, so that a failure can't leave the graph of other tensors
         meta.remove()
     if graph is not None:
-        with meta.replacing([index]).commit_file(replace=True, size=len(graph)) as sink:
-            sink.write(graph)
+        with meta.replacing([index]).commit_file(replace=True) as sink:
+            for piece in graph:
+                sink.write(piece)
     for file in earlier:
         if file.name != data.name:
             file.remove()

@@ -1,15 +1,32 @@
-"""Packs a graph for an archive's attachments, and checks one."""
+"""Packs a graph and variant tensors as an archive's attachments, and checks a graph."""
+
+from dataclasses import replace
 
 from weightpack._core import deflate
 from weightpack._core.contents import Contents
 from weightpack._core.errors import WeightpackError, warn
 from weightpack._core.graphs import CarriedGraph
 from weightpack._core.tensor import CHUNK_BYTES
+from weightpack._formats import header
 from weightpack._formats.attachments import Block, measures
 from weightpack._formats.foreign.tensorflow import graph_messages, graph_trimming
 
 
-def block_of(contents: Contents) -> Block:
+def set_aside(contents: Contents) -> tuple[Contents, Block]:
+    """The contents without variant tensors, and a block of them and the graph."""
+    entries, parts = [], []
+    for name in contents.variants():
+        tensor, note = contents.tensors[name], header.note_fields(contents.note(name))
+        parts.append(payload := tensor.payload())
+        fields = {"holds": "variant", "name": name, "shape": tensor.shape, **note}
+        entries.append(fields | measures(payload))
+    graph = _block_of(contents)
+    shown = replace(contents.without_variants(), graph=None)
+    data = b"".join([*parts, graph.data]) if parts else graph.data
+    return shown, Block((*entries, *graph.entries), data)
+
+
+def _block_of(contents: Contents) -> Block:
     """A block of just the graph. It is empty if there is none, or none that can be read."""
     if (graph := contents.graph) is None:
         return Block()

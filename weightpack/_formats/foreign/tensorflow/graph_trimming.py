@@ -5,7 +5,7 @@ A graph may be large, so this walks its bytes and passes most nodes on as they a
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, pairwise
 
@@ -44,7 +44,7 @@ _TEXT_STRING = re.compile(rb"( s: )(" + _QUOTED + rb")")
 _TEXT_VALUE = re.compile(rb"(string_val: )(" + _QUOTED + rb")")
 
 
-def trimmed(form: GraphForm, data: bytes, weights: Collection[str], where: object) -> _Pieces:
+def trimmed(form: GraphForm, data: bytes, weights: Container[str], where: object) -> _Pieces:
     """The graph in the same form. Constants among the `weights` keep just their dtype and shape."""
     if form == "keras":
         return [data]
@@ -64,7 +64,7 @@ def trimmed(form: GraphForm, data: bytes, weights: Collection[str], where: objec
 class _Trimmer:
     """Each method takes one message. The numbers are those of its fields in TensorFlow's protos."""
 
-    def __init__(self, data: bytes, weights: Collection[str], where: object) -> None:
+    def __init__(self, data: bytes, weights: Container[str], where: object) -> None:
         self._weights, self._where = weights, where
         self._looked_up = b"".join(_LOOKUP_INPUTS.findall(data))
 

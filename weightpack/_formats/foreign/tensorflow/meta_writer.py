@@ -1,6 +1,7 @@
 """Makes the `.meta` of a checkpoint that we write, with a saver that fits its tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,34 +14,46 @@ from weightpack._formats.foreign.tensorflow import graph_messages, graph_trimmin
 
 _RESTORE, _SAVE = b"RestoreV2", b"SaveV2"
 _SAVER_VERSION = 2
+_LARGE_BYTES = 16 << 20
 
 
-def encode(contents: Contents) -> bytes | None:
-    """None if there is no graph of TensorFlow's, or none that can be made to fit."""
+class _AllButSaverKeys:
+    def __contains__(self, name: object) -> bool:
+        return not re.search("tensor_names|shape_and_slices", str(name))
+
+
+def encode(contents: Contents) -> list[Bytes] | None:
+    """The file in pieces. None if there is no graph of TensorFlow's, or none that can fit."""
     graph = contents.graph
     if graph is None or graph.form == "keras":
         return None
     try:
-        pieces = graph_trimming.trimmed(graph.form, graph.read(), (), graph.origin)
-        meta = graph_messages.meta_graph(graph.form, _joined(pieces), graph.origin)
-        _fill_constants(meta.graph_def.node, contents, graph)
-        _fit_saver(meta.graph_def.node, contents, graph)
-        for function in meta.graph_def.library.function:
-            _fit_saver(function.node_def, contents, graph, may_prune=False)
+        data = graph.read()
+        if graph.form == "meta_graph" and len(data) > _LARGE_BYTES:
+            # Parsing copies each constant twice, so see without them whether anything changes.
+            outline = _parsed(graph, data, _AllButSaverKeys())
+            if outline.SerializeToString() == _fitted(outline, contents, graph):
+                return list(graph_trimming.trimmed(graph.form, data, (), graph.origin))
+        return [_fitted(_parsed(graph, data, ()), contents, graph)]
     except WeightpackError as error:
         warn(f"The checkpoint gets no .meta file. {error}")
         return None
+
+
+def _parsed(graph: CarriedGraph, data: bytes, emptied: Container[str]) -> Any:
+    trimmed = b"".join(graph_trimming.trimmed(graph.form, data, emptied, graph.origin))
+    return graph_messages.meta_graph(graph.form, trimmed, graph.origin)
+
+
+def _fitted(meta: Any, contents: Contents, graph: CarriedGraph) -> bytes:
+    _fill_constants(meta.graph_def.node, contents, graph)
+    _fit_saver(meta.graph_def.node, contents, graph)
+    for function in meta.graph_def.library.function:
+        _fit_saver(function.node_def, contents, graph, may_prune=False)
     if not meta.HasField("saver_def"):
         _describe_saver(meta)
     data: bytes = meta.SerializeToString()
     return data
-
-
-def _joined(pieces: Iterable[Bytes]) -> bytes:
-    whole = bytearray()
-    for piece in pieces:
-        whole += piece
-    return bytes(whole)
 
 
 def _attribute(node: Any, key: bytes) -> Any:
