@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 from weightpack._core import threads
 from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError, WeightpackError
-from weightpack._core.graphs import CarriedGraph
+from weightpack._core.errors import UsageError
 from weightpack._core.running import Order
-from weightpack._graph import describing
 from weightpack._model.layers import Layer
 from weightpack._model.optimizers.state import POWERS
 from weightpack._restore.target import Changes, Facts, Need, Target
-from weightpack._tracked import optimizers, running, saveables, wiring
+from weightpack._tracked import optimizers, running, saveables, sessions, wiring
 from weightpack._tracked.hooks import Hooks, checked_state
 from weightpack._tracked.saveables import Saved
 from weightpack._tracked.variables import Variable
@@ -91,34 +89,14 @@ class Live(Target):
     def _keras_layers(self) -> list[tuple[Any, list[str]]]:
         return [(hooks.layer, names) for hooks, _, names in self.hooked]
 
-    def _session_graph(self) -> CarriedGraph | None:
-        try:
-            data = self.subject.session.graph.as_graph_def(add_shapes=True).SerializeToString()
-        except ValueError:  # it is over 2 GB
-            return None
-        return CarriedGraph("graph_def", "the session's graph", lambda: data)
-
     def wiring(self) -> Facts:
         if self.hooked or self.subject.session is None:
             return wiring.stated(self.subject.target, self._keras_layers())
-        try:
-            contents = replace(self.contents, graph=self._session_graph())
-            shown = describing.from_graph(contents, may_be_partial=True) or []
-        except WeightpackError:  # then it states nothing
-            shown = []
-        settings = {
-            name: info.settings for info in reversed(shown) for name in info.tensors.values()
-        }
-        # A scope may hold several layers, and stands for the one with the most axes.
-        mains = (layer.parts[layer.main] for layer in self.layers)
-        return {
-            name: {"partitions": len(self.variables[name].parts), **settings.get(name, {})}
-            for name in mains
-            if name in self.variables
-        }
+        return sessions.stated(self.subject.session, self, self.variables)
 
     def snapshot(self) -> Contents:
-        graph = self._session_graph() if self.subject.is_graph else None
+        session, is_graph = self.subject.session, self.subject.is_graph
+        graph = sessions.graph_of(session, self.variables) if is_graph else None
         return replace(super().snapshot(), graph=graph)
 
     def observed(self, example: Any) -> Facts:
