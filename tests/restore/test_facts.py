@@ -15,6 +15,11 @@ CHW = torch.tensor(IMAGES).permute(0, 3, 1, 2)
 CODES = RANDOM.normal(size=(3, 4)).astype("f4")
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def stack(shape, *layers, package=keras):
     return shuffled(package.Sequential([package.Input(shape), *layers]))
 
@@ -215,6 +220,25 @@ def test_an_activation_may_be_fused_or_not_but_not_another():
     for other in ("tanh", None):
         with pytest.raises(wp.RestoreError, match=r"Dense\(\.\.\., activation='relu'\)"):
             wp.keras.restore(wp.keras.capture(model), stack((4,), L.Dense(2, other, name="fc")))
+
+
+@pytest.mark.parametrize("package", ["keras", "tf_keras"])
+def test_a_model_takes_its_own_file_however_it_is_wired(package):
+    package = pytest.importorskip(package)
+
+    def build(k=package.layers):
+        inner = k.Conv2D(3, 3, 2), k.SeparableConv2D(3, 2, 2, "same"), k.BatchNormalization()
+        x = k.ZeroPadding2D(((0, 1), (2, 1)))(images := package.Input((6, 8, 2)))
+        x = k.LeakyReLU()(package.Sequential([package.Input((7, 11, 2)), *inner])(x))
+        x = k.Cropping2D(1)(k.Conv2DTranspose(3, 3, 2, activation="swish")(x))
+        x = k.ReLU(6.0)(k.DepthwiseConv2D(2, padding="same", dilation_rate=2)(x))
+        logits = k.Dense(2)(k.Dropout(0.1)(k.Flatten()(k.Permute((2, 1, 3))(x))))
+        return shuffled(package.Model(images, [logits, k.Softmax()(logits)]))
+
+    (model := build()).save("wired.keras")
+    for source in ("wired.keras", wp.tf.capture(model)):
+        wp.tf.restore(source, new := build())
+        np.testing.assert_array_equal(new(IMAGES), model(IMAGES))
 
 
 def test_an_nnx_convolution_states_its_window():

@@ -104,6 +104,18 @@ def test_rows_that_were_dealt_by_mod_keep_their_ids(tmp_path, count, strategy):
     np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
+def test_a_list_of_partitions_in_the_default_session_keeps_its_ids(tmp_path):
+    def build():
+        table = v1.get_variable("e", (7, 2), partitioner=v1.fixed_size_partitioner(3))
+        return v1.nn.embedding_lookup(table, IDS), None
+
+    wanted = run(build, tmp_path)
+    with tf.Graph().as_default(), v1.Session() as session:
+        outputs, _ = build()
+        wp.tf.restore(tmp_path, v1.global_variables())
+        np.testing.assert_array_equal(session.run(outputs), wanted)
+
+
 def test_another_forget_bias_goes_into_the_bias(tmp_path):
     cells = pytest.importorskip("tf_keras.src.layers.rnn.legacy_cells")
 

@@ -35,17 +35,21 @@ def _tie(graph_def: Any, partition: str, tensor: str, extent: str) -> None:
     graph_def.node.add(name=f"{scope}/assign", op="Assign", input=[partition, f"{scope}/restore"])
 
 
-def stated(session: Any, model: Model, variables: Mapping[str, Variable]) -> Facts:
-    try:
-        contents = replace(model.contents, graph=graph_of(session, variables))
-        shown = describing.from_graph(contents, may_be_partial=True) or []
-    except WeightpackError:  # then it states nothing
-        shown = []
-    settings = {name: info.settings for info in reversed(shown) for name in info.tensors.values()}
+def stated(model: Model, variables: Mapping[str, Variable]) -> Facts:
     # A scope may hold several layers, and stands for the one with the most axes.
-    mains = (layer.parts[layer.main] for layer in model.layers)
+    mains = [name for layer in model.layers if (name := layer.parts[layer.main]) in variables]
+    session = next(filter(None, (variables[name].session for name in mains)), None)
+    if session is None:
+        return {}
+    is_needed = not all(layer.kind for layer in model.layers)
+    contents = replace(model.contents, graph=graph_of(session, variables) if is_needed else None)
+    try:
+        shown = describing.from_graph(contents, may_be_partial=True)
+    except WeightpackError:  # then it states nothing
+        shown = None
+    settings = {n: info.settings for info in reversed(shown or []) for n in info.tensors.values()}
+    counts = {name: len(variables[name].parts) for name in mains}
     return {
-        name: {"partitions": len(variables[name].parts), **settings.get(name, {})}
-        for name in mains
-        if name in variables
+        n: ({"partitions": c} if c > 1 else {}) | dict(settings.get(n, {}))
+        for n, c in counts.items()
     }

@@ -90,9 +90,9 @@ class Live(Target):
         return [(hooks.layer, names) for hooks, _, names in self.hooked]
 
     def wiring(self) -> Facts:
-        if self.hooked or self.subject.session is None:
-            return wiring.stated(self.subject.target, self._keras_layers())
-        return sessions.stated(self.subject.session, self, self.variables)
+        facts = sessions.stated(self, self.variables)
+        in_keras = wiring.stated(self.subject.target, self._keras_layers())
+        return facts | {name: facts.get(name, {}) | more for name, more in in_keras.items()}
 
     def snapshot(self) -> Contents:
         session, is_graph = self.subject.session, self.subject.is_graph
