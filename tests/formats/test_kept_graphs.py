@@ -1,6 +1,7 @@
 """Archives keep their source's graph, and TensorFlow can use the `.meta` that comes back."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import h5py
@@ -134,3 +135,23 @@ def test_golden_files(path, tmp_path):
 def test_other_readers_see_only_the_tensors():
     with np.load(GOLDEN / "graph.npz") as plain, h5py.File(GOLDEN / "graph.h5") as root:
         assert list(plain) == ["dense/kernel"] and set(root) == {".weightpack", "dense"}
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_kept"),
+    [
+        ({"rename": {"model_weights/fc": "head"}}, True),
+        ({"clean_names": True}, True),
+        ({"exclude": "*/bias:0"}, False),
+        ({"rename": lambda name: name.replace("kernel", "w")}, False),
+    ],
+)
+def test_a_keras_configuration_stays_true_or_goes(edit, is_kept, tmp_path):
+    keras = pytest.importorskip("tf_keras")
+    model = keras.Sequential([keras.layers.Dense(2, "relu", name="fc", input_shape=(3,))])
+    model.save(tmp_path / "m.h5")
+    with nullcontext() if is_kept else pytest.warns(wp.WeightpackWarning, match="its graph"):
+        edited = wp.edit(tmp_path / "m.h5", **edit)
+    assert ("model_config" in edited.metadata["keras"]) == is_kept
+    if is_kept:
+        assert set(edited.layers[0].tensors.values()) == set(edited)
