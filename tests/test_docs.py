@@ -25,7 +25,7 @@ REFERENCE = ROOT / "docs" / "reference"
     "page", [p for p in PAGES if EXAMPLE.search(text_of(p))], ids=lambda p: p.name
 )
 def test_examples_work_in_a_fresh_clone(page, tmp_path, monkeypatch):
-    shutil.copytree(RUN, tmp_path / "fixtures" / "run")
+    shutil.copytree(RUN.parent, tmp_path / "fixtures")
     run_examples(page, tmp_path, monkeypatch)
 
 
