@@ -33,7 +33,7 @@ def test_torch():
     net = Net()
     net.attention.eval()
     before, seed, target = wp.torch.capture(net), torch.get_rng_state(), describe(net, None)
-    ranks = target.run_order({"x": X})
+    ranks = target.run_order({"x": X}).ranks
     assert layers_in_order(ranks) == ["calls", "attention", "last"]
     assert ranks["attention.out_proj.weight"] == ranks["attention.in_proj_weight"]
     assert target.places["last.1.weight"] == ("last", 1)
@@ -67,7 +67,7 @@ def test_keras(package):
     net(X.astype("float32"))
     variables = [*net.variables, *net.rnn.states]
     before, target = [each.numpy() for each in variables], describe(net, None)
-    assert layers_in_order(target.run_order(X)) == ["rnn", "last"]
+    assert layers_in_order(target.run_order(X).ranks) == ["rnn", "last"]
     assert target.places["last/norm/gamma"] == ("last", 0)
     with pytest.raises(wp.WeightpackError, match="can't be run on the example"):
         target.run_order(X[..., :3])
@@ -93,7 +93,7 @@ def test_module():
         def __call__(self, x):
             return self.a(self.b(x))
 
-    assert layers_in_order(describe(Net(), None).run_order(X)) == ["b", "a"]
+    assert layers_in_order(describe(Net(), None).run_order(X).ranks) == ["b", "a"]
     assert Net()(1.0) == 4
     with pytest.raises(wp.WeightpackError, match="Pass the model itself"):
         describe([Scale().w], None).run_order(X)

@@ -4,14 +4,21 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightpack._core.errors import UsageError, WeightpackError
+from weightpack._core.flow import Flow
 
 Watcher = Callable[[Any, Any], Callable[[Any], None]]
 """Called with a layer and its arguments as it starts. Returns a function for its outputs."""
+
+
+class Run(NamedTuple):
+    ranks: dict[str, int]
+    """For each weight, when its layer first runs. Weights of layers that never run are absent."""
+    flow: Flow | None
 
 
 class Order:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from weightpack._core.addresses import address_of
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import Shape
+from weightpack._core.flow import Flow
 from weightpack._dialects.keras import counters
 from weightpack._dialects.paths import UNNAMED, last
 from weightpack._dialects.words import Name, is_counter
@@ -74,6 +75,19 @@ def _place(scheme: str, path: tuple[str, ...], is_graph: bool) -> Place:
         else:
             place.append(step)
     return tuple(place)
+
+
+def flow_of(layers: list[Layer]) -> Flow:
+    """What a graph shows of these layers. It is empty if there is no graph."""
+    flow = Flow()
+    for layer in layers:
+        if layer.rank is not None:
+            flow.feeders[layer.rank] = dict.fromkeys(layer.fed_by, ())
+            flow.activations[layer.rank] = str(layer.settings.get("activation", ""))
+            main = layer.parts[layer.main]  # the rank of a scope is that of its main tensor
+            for each in (each for each in separated(layer) if main in each.parts.values()):
+                flow.steps |= dict.fromkeys(each.parts.values(), layer.rank)
+    return flow
 
 
 def separated(scope: Layer) -> list[Layer]:

@@ -48,6 +48,7 @@ class _Gaps:
         self._loaded_widths, self._unused_widths = map(_kernel_sizes, (loaded, unused))
         self._in_order = [layer for layer in plan.source.in_saved_order() if layer in self._names]
         self._in_the_middle = set(self._between_loaded_layers())
+        self._is_on_a_path = self._by_wiring()
 
     def found(self) -> Iterator[tuple[str, list[Layer]]]:
         reasons = {
@@ -75,7 +76,20 @@ class _Gaps:
         has_twin = any(k.shapes == layer.shapes and self._names[k].numbers != numbers for k in kin)
         return has_twin and not outlines.is_norm(layer) and not self._was_picked(kin, layer)
 
+    def _by_wiring(self) -> dict[Layer, bool]:
+        """For the unused layers that a graph shows, whether they lie between two loaded ones."""
+        flow = outlines.flow_of(self._source.layers)
+        loaded = {layer.rank: 1 for layer in self._loaded if layer.rank is not None}
+        before, behind = flow.upstream(loaded), flow.downstream(loaded)
+        return {
+            layer: bool(before[layer.rank] and behind[layer.rank])
+            for layer in self._unused
+            if layer.rank is not None
+        }
+
     def _is_hole(self, layer: Layer) -> bool:
+        if self._is_on_a_path.get(layer):
+            return True
         if self._in_order[-1:] == self._loaded:  # the target is the last layer alone
             return False
         width = outlines.widths(layer)[0]
@@ -83,7 +97,8 @@ class _Gaps:
         if outlines.is_norm(layer) and width in self._loaded_widths - self._unused_widths:
             return True
         scope = self._scope_of(layer)
-        return layer in self._in_the_middle or (
+        # A side branch, such as an auxiliary head, may run in the middle without being a hole.
+        return (layer in self._in_the_middle and layer not in self._is_on_a_path) or (
             self._is_block(scope) and not self._holds_all(scope)
         )
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import UsageError
+from weightpack._core.flow import Flow
+from weightpack._core.running import Run
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.structure import Structure
 from weightpack._model.kinds.settings import as_numbers
@@ -94,11 +96,12 @@ class Target(Model, ABC):
 
     A number is a position in a container that runs its members in order."""
 
-    def run_order(self, example: Any) -> dict[str, int]:
-        """For each weight, the rank at which its layer first runs. The model is not changed.
+    def stated_flow(self) -> Flow | None:
+        """Which layer feeds which, if the model tells without a run."""
+        return None
 
-        Weights of layers that never run are absent.
-        """
+    def run_order(self, example: Any) -> Run:
+        """In which order the layers run, and which feeds which. The model is not changed."""
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
 
     def wiring(self) -> Facts:

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from weightpack._core import threads
 from weightpack._core.contents import Contents
 from weightpack._core.errors import UsageError
-from weightpack._core.running import Order
+from weightpack._core.flow import Flow
+from weightpack._core.running import Order, Run
 from weightpack._model.layers import Layer
 from weightpack._model.optimizers.state import POWERS
 from weightpack._restore.target import Changes, Facts, Need, Target
 from weightpack._tracked import optimizers, running, saveables, sessions, wiring
+from weightpack._tracked.flow import stated
 from weightpack._tracked.hooks import Hooks, checked_state
 from weightpack._tracked.saveables import Saved
 from weightpack._tracked.variables import Variable
@@ -82,9 +84,12 @@ class Live(Target):
     def parts(self, names: Iterable[str]) -> list[Any]:
         return [part for name in names for part in self.variables[name].parts]
 
-    def run_order(self, example: Any) -> dict[str, int]:
+    def stated_flow(self) -> Flow | None:
+        return stated(self.subject.target, self.lineages)
+
+    def run_order(self, example: Any) -> Run:
         running.run(self.subject.target, example, order := Order())
-        return order.of_weights(self.lineages)
+        return Run(order.of_weights(self.lineages), self.stated_flow())
 
     def _keras_layers(self) -> list[tuple[Any, list[str]]]:
         return [(hooks.layer, names) for hooks, _, names in self.hooked]

@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from weightpack._core.arrays import to_torch
-from weightpack._core.running import Order, Watcher, trying_example
+from weightpack._core.running import Order, Run, Watcher, trying_example
+from weightpack.torch._flow import Follower
 
 
 def places(root: Any, names: Iterable[str]) -> dict[str, tuple[int | str, ...]]:
@@ -45,11 +46,18 @@ def has_lazy_layers(root: Any) -> bool:
     return any(map(is_lazy, chain(root.parameters(), root.buffers())))
 
 
-def run_order(root: Any, names: Iterable[str], example: Any) -> dict[str, int]:
+def run_order(root: Any, names: Iterable[str], example: Any) -> Run:
     if has_lazy_layers(root):
         root = deepcopy(root)  # running would give it shapes and values
-    run(root, example, order := Order())
-    return order.of_weights({name: lineage(root, name) for name in names})
+    order, follower = Order(), Follower(root)
+
+    def watch(module: Any, arguments: Any) -> Callable[[Any], None]:
+        finish = order(module, arguments)
+        return follower.note_outputs if module is root else finish
+
+    with follower:
+        run(root, example, watch)
+    return Run(order.of_weights({name: lineage(root, name) for name in names}), follower.flow)
 
 
 def run(root: Any, example: Any, watcher: Watcher) -> None:

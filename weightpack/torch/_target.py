@@ -18,6 +18,7 @@ from weightpack._core.arrays import as_tensor, to_torch
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, UsageError, some
+from weightpack._core.running import Run
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.torch.groups import ADAM_WORDS, hyperparameters
 from weightpack._model.layers import Layer
@@ -190,7 +191,7 @@ class Live(Target):
             live.tensors[name] = InMemory(dtypes.BY_NAME["int64"], np.array(min(steps), np.int64))
             live.notes[name] = Note("state", optimizer=owner, quantity="step", kind=kind)
 
-    def run_order(self, example: Any) -> dict[str, int]:
+    def run_order(self, example: Any) -> Run:
         return _running.run_order(self.module, self.places, example)
 
     def wiring(self) -> Facts:

@@ -1,18 +1,23 @@
 """`match="infer"`: pairs the layers that names and structure leave over, and never guesses.
 
-Layers whose shapes fit one another form a pool. Words, neighbours and order then cut each pool down
-to pairs, the surest evidence first. What is still in a pool at the end is refused.
+Layers whose shapes fit one another form a pool. Words, wiring, neighbours and order then cut each
+pool down to pairs, the surest evidence first. What is still in a pool at the end is refused.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
-from weightpack._dialects.outlines import Place
+from weightpack._core.errors import UsageError
+from weightpack._core.flow import Flow
+from weightpack._core.running import Run
+from weightpack._dialects.outlines import Place, flow_of
 from weightpack._dialects.paths import last, without_last
 from weightpack._dialects.words import is_counter, synonyms
 from weightpack._model.layers import Layer, Pair
+from weightpack._restore import examples
 from weightpack._restore.axes import tried
-from weightpack._restore.inference import candidates, doubts
+from weightpack._restore.inference import candidates, doubts, wiring
 from weightpack._restore.inference.fitting import Fit, Fitting, pair_of
 from weightpack._restore.inference.order import Ordering
 from weightpack._restore.inference.pools import Candidate, Links, Neighbours, Pool, by_words
@@ -28,18 +33,38 @@ def completed(plan: Plan, matched: Matching) -> Matching:
     fitting = Fitting(plan.target, plan.resizable | plan.transforms.keys())
     if matched.went_by_structure and (matched.doubts or not all(map(fitting.holds, matched.pairs))):
         matched = match(plan.source, plan.target, use_structure=False)
-    return _Inference(plan, fitting).completed(matched)
+    return _Inference(plan, fitting, _run(plan, matched)).completed(matched)
+
+
+def _run(plan: Plan, matched: Matching) -> Run | None:
+    """How the target runs. Only the caller's own example has to work."""
+    target = plan.target
+    if plan.options.example is not None:
+        return target.run_order(plan.options.example)
+    has_graph = any(layer.rank is not None for layer in plan.source.layers)
+    if not has_graph or target.unbuilt_layers:
+        return None
+    if flow := target.stated_flow():
+        return Run({str(name): step for name, step in flow.steps.items()}, flow)
+    if len(matched.pairs) < len(target.layers):
+        for example in examples.made_up(plan.source.layers):
+            with suppress(UsageError):
+                return target.run_order(example)
+    return None
 
 
 class _Inference:
-    def __init__(self, plan: Plan, fitting: Fitting) -> None:
+    def __init__(self, plan: Plan, fitting: Fitting, run: Run | None) -> None:
         self._source, self._target, self._options = plan.source, plan.target, plan.options
         self._fitting = fitting
         places: dict[str, Place] = dict(plan.target.places)
-        if (example := plan.options.example) is not None:
-            places = {name: (rank,) for name, rank in plan.target.run_order(example).items()}
+        if run:
+            places = {name: (rank,) for name, rank in run.ranks.items()}
+        self._could_run = bool(places) and not run
+        flows = flow_of(plan.source.layers), (run and run.flow) or Flow()
         self._all = Pool(
-            list(candidates.of_source(plan.source)), list(candidates.of_target(plan.target, places))
+            list(candidates.of_source(plan.source, flows[0].steps)),
+            list(candidates.of_target(plan.target, places)),
         )
         spelled = synonyms(*({w for each in side for w in each.name.words} for side in self._all))
         for each in (*self._all.theirs, *self._all.ours):
@@ -47,7 +72,9 @@ class _Inference:
         self._theirs, self._ours = (
             {key: each for each in reversed(side) for key in each.keys} for side in self._all
         )
-        self._order = Ordering(list(dict.fromkeys(self._ours.values())))
+        self._wirings = tuple(map(wiring.Wiring, flows, self._all))
+        defined = {name: index for index, name in enumerate(plan.target.contents.tensors)}
+        self._order = Ordering(list(dict.fromkeys(self._ours.values())), defined, *self._wirings)
         self._links: Links = {}
         self._taken: tuple[set[object], set[object]] = set(), set()
         self._inferred: list[Pair] = []
@@ -84,8 +111,7 @@ class _Inference:
         kept += sorted(
             self._inferred, key=lambda p: min(map(rank.__getitem__, p.ours.parts.values()))
         )
-        could_run = bool(self._target.places) and self._options.example is None
-        objections = list(doubts.objections(self._source, unsolved, could_run))
+        objections = list(doubts.objections(self._source, unsolved, self._could_run))
         return matched._replace(pairs=kept, tensors=tensors, doubts=objections)
 
     def _links_of(self, pair: Pair) -> Links:
@@ -170,8 +196,11 @@ class _Inference:
 
     def _advanced(self, pools: list[Pool], fit: Fit) -> list[Pool] | None:
         """One step by what depends on the known pairs. None if nothing more can be told."""
-        neighbours = Neighbours(self._all, self._links, self._order.before)
-        parts = [neighbours.divide(pool) for pool in pools]
+        theirs, ours = self._wirings
+        parts = wiring.divided(pools, theirs, ours, self._links)
+        if not any(parts):
+            neighbours = Neighbours(self._all, self._links, self._order.before)
+            parts = [neighbours.divide(pool) for pool in pools]
         if any(parts):
             both = zip(parts, pools, strict=True)
             return list(self._divided((p for each, pool in both for p in each or [pool]), fit))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from weightpack._core.contents import Contents
@@ -23,10 +23,11 @@ def keys_of(layer: Layer) -> dict[str, object]:
     return {word: (name, layer.thirds.get(word)) for word, name in layer.parts.items()}
 
 
-def of_source(source: Source) -> Iterator[Candidate]:
+def of_source(source: Source, steps: Mapping[Hashable, int]) -> Iterator[Candidate]:
     places = outlines.places_in(source.contents)
     for layer in (each for scope in source.layers for each in outlines.separated(scope)):
-        yield _candidate(layer, source.contents, places[layer.first], layer.is_layout_stated)
+        place = ("graph", steps[layer.first]) if layer.first in steps else places[layer.first]
+        yield _candidate(layer, source.contents, place, layer.is_layout_stated)
 
 
 def of_target(target: Target, places: Mapping[str, Place]) -> Iterator[Candidate]:

@@ -1,7 +1,7 @@
 """Pairs the members of a pool by the numbers in their names, or by the order in which they run."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from weightpack._restore.inference.pools import (
     runs_before,
     sortable,
 )
+from weightpack._restore.inference.wiring import Wiring
 
 
 class Proposal(NamedTuple):
@@ -25,7 +26,15 @@ class Proposal(NamedTuple):
 
 
 class Ordering:
-    def __init__(self, ours: list[Candidate]) -> None:
+    def __init__(
+        self,
+        ours: list[Candidate],
+        defined: Mapping[str, int],
+        their_wiring: Wiring,
+        our_wiring: Wiring,
+    ) -> None:
+        """`defined` has the position of each of the target's variables."""
+        self._defined, self._theirs, self._ours = defined, their_wiring, our_wiring
         self._line = sorted((each for each in ours if each.place is not None), key=sortable)
         self._position = {each: index for index, each in enumerate(self._line)}
         self.before = {b: a for a, b in pairwise(self._line) if runs_before(a, b)}
@@ -33,7 +42,8 @@ class Ordering:
 
     def pairs(self, pools: list[Pool], known: Links) -> Iterator[Links]:
         """For those pools whose order agrees with that of the pairs around them."""
-        proposals = list(filter(None, map(self._proposal, pools)))
+        undecided = self._ours.bits([each for pool in pools for each in pool.ours])
+        proposals = [found for pool in pools if (found := self._proposal(pool, undecided))]
         runs = list(self._out_of_order_runs(known))
         run_of = {each: n for n, run in enumerate(runs) for each in self._span(run)}
         displaced = {each for run in runs for each in run}
@@ -47,14 +57,26 @@ class Ordering:
             if not (needs_checking and is_doubtful):
                 yield pairs
 
-    def _proposal(self, pool: Pool) -> Proposal | None:
+    def _proposal(self, pool: Pool, undecided: int) -> Proposal | None:
         if len(pool.theirs) != len(pool.ours):
             return None
         their_numbered, our_numbered = map(_by_numbers, pool)
         their_run, our_run = map(in_running_order, pool)
         both = their_numbered and our_numbered
-        if both and _varying(their_numbered) == _varying(our_numbered):
+        is_numbered_alike = both and _varying(their_numbered) == _varying(our_numbered)
+        if their_run and our_run and self._theirs.is_chain(their_run):
+            return _zipped(their_run, our_run, needs_checking=False)
+        are_branches = self._theirs.are_parallel(pool.theirs) and self._ours.are_parallel(pool.ours)
+        if is_numbered_alike and not (are_branches and _is_counted(their_numbered)):
             return _zipped(their_numbered, our_numbered, needs_checking=False)
+        if are_branches:  # where they begin decides the rest of each branch
+            return self._of_branches(pool) if self._ours.start_alike(pool.ours, undecided) else None
+        if self._theirs.contradicts(their_numbered):
+            return None  # the source counts down, and the target may or may not
+        if self._theirs.shows(their_run) and not self._theirs.is_chain(their_run):
+            their_run = their_run if self._ours.is_chain(our_run) and our_run else []
+        if our_run and self._ours.shows(our_run) and self._is_by_chance(our_run):
+            return None
         if their_run or _is_counted(their_numbered):
             # An index in a plain list is only the order of definition, and a run can tell better.
             is_listed = self._line and any(not step.words for step in _changing(our_numbered))
@@ -65,6 +87,26 @@ class Ordering:
         if (our_run and our_run != our_numbered) or _are_crossed(their_numbered, our_numbered):
             return None
         return _zipped(their_numbered, our_numbered, needs_checking=False)
+
+    def _of_branches(self, pool: Pool) -> Proposal | None:
+        """Parallel layers have no order of their own, so every way to order them must agree."""
+        theirs, ours = self._theirs.as_run(pool.theirs), self._ours.as_run(pool.ours)
+        is_agreed = (
+            all(_counted(side) in ([], side) for side in (theirs, ours))
+            and self._theirs.as_used(theirs) == theirs
+            and self._ours.as_used(ours) == ours == self._as_defined(ours)
+        )
+        return _zipped(theirs, ours, needs_checking=False) if is_agreed else None
+
+    def _as_defined(self, ours: list[Candidate]) -> list[Candidate]:
+        return sorted(ours, key=lambda each: self._defined[each.layer.first])
+
+    def _is_by_chance(self, run: list[Candidate]) -> bool:
+        """Whether two parallel layers of ours run in another order than they were defined in."""
+        return any(
+            self._ours.are_parallel([a, b]) and self._as_defined([a, b]) != [a, b]
+            for a, b in pairwise(run)
+        )
 
     def _out_of_order_runs(self, pairs: Links) -> Iterator[list[Candidate]]:
         """Runs of our layers that the source has in another order, as with a ResNet's shortcuts."""
@@ -101,6 +143,12 @@ def _by_numbers(side: list[Candidate]) -> list[Candidate]:
     if not is_family or not are_distinct or any(each.is_counted for each in side):
         return []
     return sorted(side, key=lambda each: each.name.numbers)
+
+
+def _counted(side: list[Candidate]) -> list[Candidate]:
+    """In the order of their numbers, whoever gave those. Empty unless they are one family."""
+    is_family = len({each.name.family for each in side}) == 1
+    return sorted(side, key=lambda each: each.name.numbers) if is_family else []
 
 
 def _root(candidate: Candidate) -> Place:
