@@ -34,6 +34,7 @@ from weightpack._core.errors import (
     WeightpackWarning,
 )
 from weightpack._core.public import LazyModule
+from weightpack._model.layer_info import LayerInfo
 
 if TYPE_CHECKING:
     from weightpack import jax as jax
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from weightpack import tensorboard as tensorboard
     from weightpack import tf as tf
     from weightpack import torch as torch
-    from weightpack._model.layer_info import LayerInfo
     from weightpack._restore.report import Report, RestoreError
     from weightpack._runs.interrupts import deferred_interrupt
     from weightpack._runs.manager import CheckpointManager
@@ -85,7 +85,6 @@ __all__ = [
 _ON_DEMAND = {
     "Checkpoint": "_runs.steps",
     "CheckpointManager": "_runs.manager",
-    "LayerInfo": "_model.layer_info",
     "Report": "_restore.report",
     "RestoreError": "_restore.report",
     "TraceDiff": "_traces.comparison",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, starmap
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,8 @@ from weightpack._core.dtypes import Array, Shape
 from weightpack._core.errors import NoSuchTensorError, printable, some
 from weightpack._core.public import abridged, public
 from weightpack._core.tensor import Tensor
+from weightpack._model.layer_info import LayerInfo
 from weightpack._storage import Location, PathLike, Readable
-
-if TYPE_CHECKING:
-    from weightpack._model.layer_info import LayerInfo
 
 OneSource: TypeAlias = PathLike | Readable | Mapping[str, Any]
 Source: TypeAlias = OneSource | Sequence[OneSource]
@@ -212,7 +210,7 @@ class Archive(_ByName[Array]):
         return None if self._contents.layout == "given" else self._contents.layout
 
     @cached_property
-    def layers(self) -> "list[LayerInfo]":
+    def layers(self) -> list[LayerInfo]:
         """The layers that have tensors, as `LayerInfo`s, in running order where that is known.
 
         They come from the source's graph, which is read only now, or else from its names.

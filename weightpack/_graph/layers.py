@@ -150,6 +150,8 @@ class Layers:
             ("output_size", op.type != "Convolution" and made),
         ):
             found |= {key: windows.space_of(shape, is_first)} if shape else {}
+        if op.type != "Convolution" and any("Slice" in e.type for e in self._consumers.get(op, ())):
+            found |= {"padding": None, "output_size": None}  # the crop is its padding
         if x.op.type == "SpaceToBatchND":  # a dilated one, whose padding depends on the input
             block = value_of(x.op.inputs[1])
             return {"dilation": None if block is None else tuple(block.tolist()), "padding": None}

@@ -169,9 +169,11 @@ def test_into_pytorch_with_the_settings_of_nested_layers(tmp_path):
     inner = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, name="fc"), norm])
     saved = keras.Sequential([keras.Input((4,)), inner])
     module = torch.nn.ModuleDict({"fc": torch.nn.Linear(4, 4), "norm": torch.nn.BatchNorm1d(4)})
-    with pytest.warns(wp.WeightpackWarning, match="epsilon was 0.1"):
-        wp.torch.restore(converted(saved, tmp_path), module)
+    source = converted(saved, tmp_path)
+    with pytest.raises(wp.RestoreError, match=r"eps=0\.1"):
+        wp.torch.restore(source, module)
     module.eval().norm.eps = 0.1
+    wp.torch.restore(source, module)
     found = module.norm(module.fc(torch.tensor(x))).detach()
     np.testing.assert_allclose(found, saved(x), rtol=1e-4, atol=1e-5)
 

@@ -123,6 +123,7 @@ FAMILIES = (
         },
         "Adadelta",
         ("gradients updates",),
+        counts_steps=False,
     ),
     Family(
         "Adamax", "Adamax", {"m": _MOMENTS["m"], "norm": Slot("u v norm exp_inf", is_square=True)}
