@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from weightpack._core.errors import WeightpackError
-from weightpack._graph.evaluating import arithmetic, movement
+from weightpack._graph.evaluating import arithmetic, movement, recurrent
 from weightpack._graph.ops import Op
 
-ROWS: dict[str, Callable[..., Any]] = {**arithmetic.ROWS, **movement.ROWS}
+ROWS: dict[str, Callable[..., Any]] = {**arithmetic.ROWS, **movement.ROWS, **recurrent.ROWS}
 
 MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 """What a row raises for inputs or attributes that don't fit it."""
