@@ -9,6 +9,7 @@ from weightpack._dialects.classes import einsum_settings
 from weightpack._dialects.paths import scopes_around, split_path
 from weightpack._graph import flattening, forward, windows
 from weightpack._graph.evaluating.movement import MEASURES
+from weightpack._graph.evaluating.recurrent import PEEPHOLES
 from weightpack._graph.fusing.algebra import as_weight
 from weightpack._graph.ops import Graph, Op, consumers_of, in_order, value_of
 from weightpack._graph.shapes import Shapes
@@ -31,6 +32,7 @@ _SETTINGS = (
     *("strides", "dilation", "padding", "channels_first", "depthwise", "transpose_b", "epsilon"),
     *("rms_scaling", "momentum", "partitions", "partition_strategy", "mask_zero", "units"),
     *("activation", "recurrent_activation", "forget_bias", "reset_after", "go_backwards"),
+    "cell_clip",
 )
 _DATA_ROLES = ("x", "ids", "output_shape", "mask", "lengths")
 _MOST_INPUTS = 8  # a residual stream gathers every layer before it
@@ -110,7 +112,8 @@ class Layers:
     def _info(self, op: Op, inputs: tuple[str, ...]) -> LayerInfo:
         kind = op.attributes["cell"] if op.type == "Recurrent" else _KINDS.get(op.type, "other")
         weights = self.calls[op]
-        is_direct = all(as_weight(op.named[part]) for part in weights if part in op.roles)
+        parts = (part for part in weights if part in op.roles and not part.startswith("initial_"))
+        is_direct = all(as_weight(op.named[part]) for part in parts)
         if kind != "other" and not (is_direct and weights.keys() <= set(op.roles)):
             kind = "other"  # its kernel is computed, as under a weight norm
         settings = self._settings(op) if kind != "other" else {}
@@ -132,9 +135,17 @@ class Layers:
             projection = split_path(f"{self.names[op]}/kernel")[0]
             told = head_settings(projection, op.named["kernel"].op.attributes["shape"])
             found |= told if told.get("input_axes") == found["input_axes"] else {}
-        if op.type != "Recurrent":
+        if op.type == "Recurrent":
+            found |= self._of_cell(op)
+        else:
             found["activation"] = self._activation(op)
         return {k: v for k, v in found.items() if v is not None} | self._flattens.get(op, {})
+
+    def _of_cell(self, op: Op) -> dict[str, Any]:
+        projection = op.named.get("projection_kernel")
+        shape = self.shapes.of(projection) if projection else None
+        has_peepholes = any(word in op.roles for word in PEEPHOLES["forget_peephole"])
+        return {"peepholes": has_peepholes or None, "projection": shape[-1] if shape else None}
 
     def _of_window(self, op: Op) -> dict[str, Any]:
         found: dict[str, Any] = {}
