@@ -13,6 +13,7 @@ from weightpack._graph import fusing
 from weightpack._graph.control_flow import passed_on
 from weightpack._graph.evaluating import MISFITS, attempt, is_small
 from weightpack._graph.evaluating.movement import MEASURES
+from weightpack._graph.fusing import cells
 from weightpack._graph.ops import Edge, Op, Replacement, constant, number_of, rewritten, value_of
 
 _ON_IN_TRAINING = re.compile(r"(?i)train|phase|dropout")
@@ -41,7 +42,9 @@ def simplified(
         return edge
 
     kept = {edge.op for edge in fed.values()}
-    return rewritten(outputs, lambda op: None if op in kept else _simpler(op), source_of)
+    simpler = rewritten(outputs, lambda op: None if op in kept else _simpler(op), source_of)
+    with_cells = cells.fused(list(filter(None, map(simpler, outputs))))
+    return lambda edge: (made := simpler(edge)) and with_cells(made)
 
 
 def constant_value(edge: Edge) -> Any:
