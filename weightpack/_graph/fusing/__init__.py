@@ -5,11 +5,11 @@ A rule looks back from the last op of its pattern, whose inputs have been fused 
 
 from collections.abc import Callable
 
-from weightpack._graph.fusing import elementwise, linear, norms
+from weightpack._graph.fusing import clips, elementwise, linear, norms
 from weightpack._graph.ops import Op, Replacement
 
 _RULES: dict[str, list[Callable[[Op], Replacement]]] = {}
-for _types, _rule in (*elementwise.RULES, *norms.RULES, *linear.RULES):
+for _types, _rule in (*elementwise.RULES, *clips.RULES, *norms.RULES, *linear.RULES):
     for _type in _types.split():
         _RULES.setdefault(_type, []).append(_rule)
 
