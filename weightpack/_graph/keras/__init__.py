@@ -20,7 +20,7 @@ def lowered(model_config: Any, version: str | None, contents: Contents) -> Graph
     A subclassed model has its graph in Python code, and gives None.
     """
     origin = contents.graph.origin if contents.graph else contents.origin
-    reader = configs.Reader(origin, configs.major_version(model_config, version))
+    reader = configs.Reader(origin, *configs.version_of(model_config, version))
     try:
         model = reader.layer(model_config)
         if not model.is_model:

@@ -79,7 +79,12 @@ def multi_head(call: Call) -> list[Flow]:
     context = call.compound(
         "Attention", inputs, scale=size**-0.5, is_causal=is_causal, dropout=rate
     )
-    y = context
+    y, scores = context, context.op[1]
+    if mask and call.is_keras3 and (rate or gives_scores):
+        # Here a query with no key attends to nothing. Elsewhere it attends to all alike.
+        has_key = call.op("Any", mask, -1, keep_dims=True)
+        y = call.op("SelectV2", call.op("ExpandDims", has_key, -1), y, 0.0)
+        scores = call.op("SelectV2", call.op("ExpandDims", has_key, 1), scores, 0.0)
     if call.flag("use_gate"):
         y = call.op("Mul", y, applied(call, "sigmoid", split("gate", query, heads, value_size)))
     last = call.integers("output_shape", least=1) if call.get("output_shape") else (None,)
@@ -92,7 +97,7 @@ def multi_head(call: Call) -> list[Flow]:
         sizes = [call.shape(query.edge, slice(-1)), call.shape(y, slice(2, None))]
         y = call.op("Reshape", y, call.concat(sizes, 0))
     output = Flow(y, rank - 1 + len(last), query.mask)
-    return [output, Flow(context.op[1], 4)] if gives_scores else [output]
+    return [output, Flow(scores, 4)] if gives_scores else [output]
 
 
 def _scores(call: Call, query: Edge, key: Edge) -> Edge:

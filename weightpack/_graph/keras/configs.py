@@ -49,8 +49,6 @@ class Layer:
     is_custom: bool = False
     is_operation: bool = False
     """Whether it is one of `keras.ops`, some of which are named like layers."""
-    shared_id: int | None = None
-    """Equal for the copies of a layer that several models hold."""
     nodes: list[Node] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     """Those of a model, or the one in a TimeDistributed."""
@@ -101,21 +99,22 @@ def resolved(value: Any, resolve: Callable[[Reference], Any]) -> Any:
     return [resolved(item, resolve) for item in value] if isinstance(value, list) else value
 
 
-def major_version(model: Any, version: str | None) -> int:
+def version_of(model: Any, version: str | None) -> tuple[int, int | None]:
+    """The major version of the Keras that saved a model, and the minor one if it is stated."""
     for stated in (dig(model, "keras_version"), version):
-        if isinstance(stated, str) and stated[:2] in ("1.", "2.", "3."):
-            return int(stated[0])
+        if match := re.match(r"([123])\.([0-9]{1,3})", str(stated)):
+            return int(match[1]), int(match[2])
     for each in objects(model):
         if "batch_shape" in each["config"] or dig(each, "config", "dtype", "module") == "keras":
-            return 3
+            return 3, None
         if "init" in each["config"]:
-            return 1
-    return 2
+            return 1, None
+    return 2, None
 
 
 class Reader:
-    def __init__(self, origin: str, major: int) -> None:
-        self.origin, self.major = origin, major
+    def __init__(self, origin: str, major: int, minor: int | None) -> None:
+        self.origin, self.major, self.minor = origin, major, minor
 
     def damaged(self, problem: str) -> DamagedError:
         return damaged(self.origin, f"in the model's configuration, {problem}")
@@ -134,13 +133,12 @@ class Reader:
         limits.check(self.origin, "the length of a name", len(name), limits.NAME_CHARACTERS)
         if self.major == 1:
             class_name, config = keras1.upgraded(class_name, config)
-        module, shared_id = serialized.get("module", "keras"), serialized.get("shared_object_id")
+        module = serialized.get("module", "keras")
         layer = Layer("Functional" if class_name == "Model" else class_name, name, config)
         layer.is_custom = not _KERAS_MODULE.match(str(module))
         layer.is_operation = self.major == 3 and (
             ".ops" in str(module) if "module" in serialized else "trainable" not in config
         )
-        layer.shared_id = shared_id if isinstance(shared_id, int) else None
         layer.nodes = list(map(self._node, self._list(serialized.get("inbound_nodes") or [])))
         if layer.class_name in ("Sequential", "Functional") and "layers" in config:
             self._read_model(layer, depth)

@@ -91,7 +91,19 @@ def _cells(call: Call) -> list[Call]:
     return calls
 
 
-def _sequence_and_states(call: Call) -> tuple[Flow, list[Flow]]:
+def _passed_on(call: Call, mask: Edge | None) -> Edge | None:
+    """The mask of the output. In Keras 3.16, the layers of this file give none."""
+    minor = call.lowering.reader.minor
+    if mask is None or not call.is_keras3:
+        return mask
+    if minor is None:
+        what = f"the mask after {call.path!r}, which depends on the unstated version of Keras 3"
+        return call.op("Unsupported", mask, what=what)
+    return mask if minor < 16 else None
+
+
+def _sequence_and_states(call: Call) -> tuple[Flow, Edge | None, list[Flow]]:
+    """The input, the mask that the cells obey, and the initial states."""
     call.bind("inputs", "initial_state")
     if not (flows := call.tensors()):
         raise Unhandled("without an input")
@@ -99,14 +111,17 @@ def _sequence_and_states(call: Call) -> tuple[Flow, list[Flow]]:
     passed = call.get("mask")
     if isinstance(passed, list):  # one for each state too
         call.given["mask"] = passed[0] if passed else None
-    return replace(x, mask=call.mask(x)), call.tensors("initial_state") or flows[1:]
+    x, states = replace(x, mask=call.mask(x)), call.tensors("initial_state") or flows[1:]
+    # Keras 3 hands the input's mask to a layer only if the call has no other tensor.
+    is_dropped = call.is_keras3 and states and call.get("mask") is None
+    return x, None if is_dropped else x.mask, states
 
 
-def _run(call: Call, x: Flow, initial: Sequence[Flow]) -> list[Flow]:
+def _run(call: Call, x: Flow, mask: Edge | None, initial: Sequence[Flow]) -> list[Flow]:
     call.ignore("unroll stateful")  # a stateful layer starts from zeros too, once it is loaded
     is_time_major, is_backward = call.flag("time_major"), call.flag("go_backwards")
     zeroes = call.flag("zero_output_for_mask")
-    y, mask, states, waiting = x.edge, x.mask, [], iter(initial)
+    y, states, waiting = x.edge, [], iter(initial)
     if is_time_major:
         y, mask = call.op("Transpose", y, [1, 0, 2]), mask and call.op("Transpose", mask, [1, 0])
     for cell in _cells(call):
@@ -120,7 +135,8 @@ def _run(call: Call, x: Flow, initial: Sequence[Flow]) -> list[Flow]:
     if len(initial) not in (0, len(states)):
         raise Unhandled(f"with {len(initial)} initial states")
     if call.flag("return_sequences"):
-        output = Flow(call.op("Transpose", y, [1, 0, 2]) if is_time_major else y, 3, x.mask)
+        y = call.op("Transpose", y, [1, 0, 2]) if is_time_major else y
+        output = Flow(y, 3, _passed_on(call, x.mask))
     else:
         output = Flow(call.sliced(y, slice(None), -1) if zeroes and mask else y.op[1], 2)
     return [output, *(Flow(state, 2) for state in states if call.flag("return_state"))]
@@ -136,7 +152,7 @@ def _direction(saved: Saved) -> str | None:
 
 
 def bidirectional(call: Call) -> list[Flow]:
-    x, initial = _sequence_and_states(call)
+    x, mask, initial = _sequence_and_states(call)
     half, results = len(initial) // 2, []
     for direction, states in (("forward", initial[:half]), ("backward", initial[half:])):
         own = call.get("backward_layer") if direction == "backward" else None
@@ -149,7 +165,7 @@ def bidirectional(call: Call) -> list[Flow]:
         if direction == "backward" and not own:
             part.given["go_backwards"] = not part.flag("go_backwards")
         part.given["zero_output_for_mask"] = part.flag("return_sequences")
-        results.append(_run(part, x, states))
+        results.append(_run(part, x, mask, states))
         part.finish()
     (forward, *forward_states), (backward, *backward_states) = results
     if backward.rank == 3:
@@ -169,7 +185,7 @@ def time_distributed(call: Call) -> list[Flow]:
     x, (layer,) = call.tensor(), call.layers
     x = replace(x, mask=call.mask(x))
     if layer.class_name in _ON_THE_LAST_AXIS and not layer.config.get("noise_shape"):
-        return call.lowering.call_inner(call, layer, x)
+        return [replace(call.lowering.call_inner(call, layer, x)[0], mask=_passed_on(call, x.mask))]
 
     def reshaped(edge: Edge, leading: Any, replaced: int) -> Edge:
         rest = call.shape(edge, slice(replaced, None))
@@ -181,7 +197,9 @@ def time_distributed(call: Call) -> list[Flow]:
     batch_and_time, results = call.shape(x.edge, slice(2)), []
     for y in call.lowering.call_inner(call, layer, steps):
         mask = x.mask if x.rank == 3 else None
-        if y.mask:
+        if call.is_keras3:
+            mask = _passed_on(call, x.mask)
+        elif y.mask:
             mask = reshaped(y.mask, batch_and_time, 1)
         elif steps.mask and x.mask:
             mask = call.op("Any", x.mask, call.vector(range(2, x.known_rank - 1)), keep_dims=False)

@@ -70,14 +70,14 @@ def of_each_layer(
         if placed := [each for each in saved if each.scheme == scheme]:
             saved = _below_root(placed) if scheme == "object" else placed
             break
-    finder = _Finder(has_variables)
+    # Only a legacy file stores a layer again for each model that holds it.
+    copies = [] if saved and saved[0].scheme == "listed" else _copies(model)
+    finder = _Finder(has_variables, {layer for alike in copies for layer in alike})
     finder.share_out(model, sorted(saved, key=lambda each: each.position))
-    # A layer that several models hold is stored once.
-    held = {
-        (key, at): found for layer, key, at in _shared(model) if (found := finder.found.get(layer))
-    }
-    copies = {layer: held[key, at] for layer, key, at in _shared(model) if (key, at) in held}
-    return copies | finder.found
+    for alike in copies:
+        if len(stored := [finder.found[x] for x in alike if x in finder.found]) == 1:
+            finder.found |= dict.fromkeys(alike, stored[0])
+    return finder.found
 
 
 def _saved(name: str, contents: Contents) -> Saved | None:
@@ -110,21 +110,23 @@ def _within(layer: Layer) -> Iterator[Layer]:
         yield from _within(inner)
 
 
-def _shared(model: Layer) -> Iterator[tuple[Layer, int, int]]:
-    """Each layer that is shared or lies in a shared one, with that one's id and its place there."""
+def _copies(model: Layer) -> list[list[Layer]]:
+    """Layers with one name and the same settings, which is all that shows that they are one."""
+    alike: dict[object, list[Layer]] = {}
     for layer in _within(model):
-        if layer.shared_id is not None:
-            for at, inner in enumerate([layer, *_within(layer)]):
-                yield inner, layer.shared_id, at
+        plain = {key: value for key, value in layer.config.items() if not isinstance(value, dict)}
+        if not layer.layers:
+            alike.setdefault((layer.class_name, layer.name, repr(plain)), []).append(layer)
+    return [layers for layers in alike.values() if len(layers) > 1]
 
 
 class _Finder:
-    def __init__(self, has_variables: Callable[[Layer], bool | None]) -> None:
+    def __init__(self, has_variables: Callable[[Layer], bool | None], shared: set[Layer]) -> None:
         self.found: dict[Layer, list[Saved]] = {}
 
         @cache
         def holds(layer: Layer, counts_shared: bool) -> bool | None:
-            if layer.shared_id is not None and not counts_shared:
+            if layer in shared and not counts_shared:
                 return False
             answers = {holds(inner, counts_shared) for inner in layer.layers}
             if not answers:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from math import inf
 from typing import Any
 
 from weightpack._core import limits
@@ -83,6 +85,8 @@ class Wiring:
         flows = list(leaves(given, Flow))
         if len(flows) != len(names):
             raise self._reader.damaged(f"{model.name!r} is called with the wrong number of inputs")
+        if not {layer.name for layer in model.layers}.issuperset(names):
+            raise self._reader.damaged(f"an input of {model.name!r} is no layer")
         made = {(name, 0): [flow] for name, flow in zip(names, flows, strict=True)}
         layers = {layer.name: layer for layer in model.layers}
         nodes = {(x.name, at): node for x in model.layers for at, node in enumerate(x.nodes)}
@@ -95,7 +99,17 @@ class Wiring:
                 raise self._reader.damaged(f"{model.name!r} has no call {key[1]} of {key[0]!r}")
             return key
 
-        def flow_of(reference: Reference) -> Flow:
+        feeding = {key: list(map(key_of, leaves(node, Reference))) for key, node in nodes.items()}
+        turns = _turns(list(map(key_of, leaves(model.outputs, Reference))), feeding)
+        # Keras 3's MultiHeadAttention takes its inputs' masks away, for all that runs after it.
+        unmasked = {
+            (key_of(each), each.output): turns[key]
+            for key in reversed(turns)
+            if call.is_keras3 and layers[key[0]].class_name == "MultiHeadAttention"
+            for each in leaves(nodes.get(key), Reference)
+        }
+
+        def flow_of(reference: Reference, user: _Key = ("", 0)) -> Flow:
             results = made[key_of(reference)]
             if 0 <= reference.output < len(results):
                 flow = results[reference.output]
@@ -103,6 +117,10 @@ class Wiring:
                 flow = Flow(results[0].edge.op[reference.output])
             else:
                 raise self._reader.damaged(f"{reference.layer!r} has no output {reference.output}")
+            if turns.get(user, len(turns)) > unmasked.get(
+                (key_of(reference), reference.output), inf
+            ):
+                flow = replace(flow, mask=None)
             if flow.rank is None and reference.rank is not None:
                 flow = replace(flow, rank=reference.rank, dtype=reference.dtype or flow.dtype)
             return flow
@@ -112,9 +130,8 @@ class Wiring:
             key = stack.pop()
             if key in made:
                 continue
-            needed = map(key_of, leaves(nodes[key], Reference))
-            if not (waiting := [each for each in needed if each not in made]):
-                node = Node(*resolved(list(nodes[key]), flow_of))
+            if not (waiting := [each for each in feeding[key] if each not in made]):
+                node = Node(*resolved(list(nodes[key]), partial(flow_of, user=key)))
                 made[key] = self._layer(call, layers[key[0]], node)
             elif key in begun:
                 raise self._reader.damaged(f"the layer {key[0]!r} depends on itself")
@@ -175,6 +192,24 @@ class Wiring:
             what = f"the {layer.class_name:.60} layer {path!r} {problem}".rstrip()
             return [Flow(call.op("Unsupported", *inputs, what=what))]
         return results if isinstance(results, list) else [results]
+
+
+def _turns(outputs: list[_Key], feeding: dict[_Key, list[_Key]]) -> dict[_Key, int]:
+    """When Keras makes each call: the farthest from the outputs first."""
+    finished, seen, stack = [], set(), [(key, False) for key in reversed(outputs)]
+    while stack:
+        key, is_finished = stack.pop()
+        if is_finished:
+            finished.append(key)
+        elif key not in seen:
+            seen.add(key)
+            stack += [(key, True), *((each, False) for each in reversed(feeding.get(key, [])))]
+    depths: dict[_Key, int] = {}
+    for key in reversed(finished):
+        depth = depths.setdefault(key, 0)
+        for each in feeding.get(key, []):
+            depths[each] = max(depths.get(each, 0), depth + 1)
+    return {key: at for at, key in enumerate(sorted(depths, key=lambda key: -depths[key]))}
 
 
 def _with_masks(call: Call) -> Any:
