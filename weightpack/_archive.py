@@ -213,7 +213,8 @@ class Archive(_ByName[Array]):
     def layers(self) -> list[LayerInfo]:
         """The layers that have tensors, as `LayerInfo`s, in running order where that is known.
 
-        They come from the source's graph, which is read only now, or else from its names.
+        Returns:
+            What the source's graph says, which is read only now, or else what its names do.
 
         Raises:
             DamagedError: The graph is cut short or corrupt.

@@ -125,3 +125,17 @@ def test_another_forget_bias_goes_into_the_bias(tmp_path):
 
     wanted = run(lambda: build(0.0), tmp_path)
     np.testing.assert_allclose(run(lambda: build(1.0), restore=tmp_path), wanted, atol=1e-6)
+
+
+def test_a_cell_that_clips_its_state_is_refused_by_one_that_does_not(tmp_path):
+    torch = pytest.importorskip("torch")
+    cells = pytest.importorskip("tf_keras.src.layers.rnn.legacy_cells")
+
+    def build():
+        cell = cells.LSTMCell(3, cell_clip=0.125)
+        return v1.nn.dynamic_rnn(cell, tf.constant(X[None]), dtype=tf.float32)[0], None
+
+    wanted = run(build, tmp_path)
+    np.testing.assert_allclose(run(build, restore=tmp_path), wanted, atol=1e-6)
+    with pytest.raises(wp.RestoreError, match=r"cell_clip was 0\.125"):
+        wp.torch.restore(tmp_path, torch.nn.LSTM(X.shape[-1], 3), match="infer")

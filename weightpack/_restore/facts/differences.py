@@ -10,6 +10,7 @@ from weightpack._restore.plan import Plan
 
 _NUMBERS = ("epsilon", "norm_groups", "groups", "add_zero_attn")
 _TOLERANCE = 2e-3  # TensorFlow's fused batch norm raises an epsilon of 1e-5 to 1.001e-5
+# The second is how captures of format 1.1 spell it.
 _SYNONYMS = {"swish": "silu", "the hard_sigmoid of Keras 2": "hard_sigmoid_keras2"}
 
 
@@ -24,6 +25,9 @@ def object_to(plan: Plan, pairs: list[Pair]) -> None:
     for theirs, ours, _ in pairs:
         found = _of_numbers(theirs, ours) | of_window(theirs, ours)
         found |= _of_functions(theirs, ours, is_spelt_out)
+        clips = Difference(*(layer.settings.get("cell_clip") for layer in (theirs, ours)))
+        if clips.saved and ours.kind and clips.saved != clips.live:  # only TF1's cells can clip
+            found["cell_clip"] = clips
         if any("var" in word and name in plan.transforms for word, name in ours.parts.items()):
             found.pop("epsilon", None)  # the caller may have put it into the variance
         if found:
