@@ -65,10 +65,13 @@ class Layers:
             first.setdefault(_identity(op, weights), op)
         names = dict(zip(first, _names({op: self.calls[op] for op in first.values()}), strict=True))
         self.names = {op: names[_identity(op, weights)] for op, weights in self.calls.items()}
+        ranks = {name: rank for rank, name in enumerate(names.values())}
         behind: dict[Op, tuple[str, ...]] = {}
         for op in ops:
             flows = (n for edge in op.inputs if op.type not in MEASURES for n in behind[edge.op])
-            inputs = tuple(dict.fromkeys(flows))[-_MOST_INPUTS:]
+            found = dict.fromkeys(flows)
+            latest = sorted(found, key=ranks.__getitem__)[-_MOST_INPUTS:]
+            inputs = tuple(name for name in found if name in latest)
             behind[op] = (self.names[op],) if op in self.calls else inputs
             if op in self.calls and first[_identity(op, self.calls[op])] is op:
                 self.by_op[op] = self._info(op, inputs)

@@ -174,7 +174,7 @@ def line_for(module: Any, settings: Mapping[str, Any]) -> str:
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
         if getattr(module, "nonlinearity", None) and settings["activation"] in ("relu", "tanh"):
             return f"{type(module).__name__}(..., nonlinearity={settings['activation']!r})"
-        return f"a cell of your own, since {type(module).__name__} offers no such activation"
+        return f"a cell of your own, since {type(module).__name__} has no such setting"
     if function := keywords.pop("activation", None):
         other = "GELU('tanh')" if function == "gelu_tanh" else function
         called = f"{_ACTIVATIONS[function]}()" if function in _ACTIVATIONS else other
