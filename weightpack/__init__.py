@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from weightpack import tf as tf
     from weightpack import torch as torch
     from weightpack._restore.report import Report, RestoreError
+    from weightpack._running import run
     from weightpack._runs.interrupts import deferred_interrupt
     from weightpack._runs.manager import CheckpointManager
     from weightpack._runs.steps import Checkpoint
@@ -78,6 +79,7 @@ __all__ = [
     "load",
     "names",
     "open",
+    "run",
     "save",
     "verify",
 ]
@@ -90,6 +92,7 @@ _ON_DEMAND = {
     "TraceDiff": "_traces.comparison",
     "deferred_interrupt": "_runs.interrupts",
     "diff_traces": "_traces.comparison",
+    "run": "_running",
 }
 # These are not in `__all__`, or `from weightpack import *` would hide the frameworks themselves.
 _ADAPTERS = {

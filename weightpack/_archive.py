@@ -140,6 +140,7 @@ class Archive(_ByName[Array]):
         super().__init__(contents)
         self._locations, self._facts = locations, provenance.facts_of(contents)
         self._infos = _Infos(contents)
+        self._runner: Any = None  # what `run` keeps between its calls
 
     @property
     def info(self) -> Mapping[str, TensorInfo]:
@@ -241,6 +242,7 @@ class Archive(_ByName[Array]):
             >>> archive = wp.open("model.npz")
             >>> archive.close()
         """
+        self._runner = None
         for location in self._locations:
             location.close()
 

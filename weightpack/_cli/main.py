@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 from weightpack import __version__
-from weightpack._cli import inspecting, runs, writing
+from weightpack._cli import inspecting, running, runs, writing
 from weightpack._cli.output import tell
 from weightpack._cli.signals import end_on_signals
 from weightpack._core.errors import WeightpackError, WeightpackWarning
@@ -40,6 +40,7 @@ def weightpack() -> None:
 for command in (
     *(writing.convert, writing.average),
     *(inspecting.ls, inspecting.show, inspecting.verify, inspecting.diff),
+    running.run,
     *(runs.prune, runs.projector, runs.summaries),
 ):
     weightpack.add_command(command)

@@ -1,6 +1,7 @@
 """Tells a model's forward pass from the rest of a graph that was made for training."""
 
 import re
+from collections.abc import Iterable
 
 from weightpack._graph.ops import Edge, Graph, Op, consumers_of, in_order
 
@@ -42,3 +43,14 @@ def ends_of(graph: Graph) -> list[Edge]:
         return list(graph.outputs.values())
     last = last_ops(graph)
     return [e for op in last for e in (op.inputs if op.type == "IdentityN" else [op[0]])]
+
+
+def in_running_order(graph: Graph, outputs: Iterable[Edge]) -> list[Op]:
+    """The simplified ops that these outputs need.
+
+    Where several orders are possible, the author's is the one in which the ops were made.
+    """
+    rank = {name: index for index, name in enumerate(graph.ops)}
+    last = [edge.op for edge in outputs]
+    made = (op for op in in_order(last) if op.inputs)
+    return in_order([*sorted(made, key=lambda op: rank.get(op.name, len(rank))), *last])

@@ -11,7 +11,7 @@ from weightpack._graph import flattening, forward, windows
 from weightpack._graph.evaluating.movement import MEASURES
 from weightpack._graph.evaluating.recurrent import PEEPHOLES
 from weightpack._graph.fusing.algebra import as_weight
-from weightpack._graph.ops import Graph, Op, consumers_of, in_order, value_of
+from weightpack._graph.ops import Graph, Op, consumers_of, value_of
 from weightpack._graph.shapes import Shapes
 from weightpack._graph.simplifying import simplified
 from weightpack._model.kinds.resolving import head_settings
@@ -42,12 +42,7 @@ def forward_ops(graph: Graph) -> list[Op]:
     """The simplified forward pass, in running order."""
     ends = forward.ends_of(graph)
     new = simplified(ends)
-    rank = {name: index for index, name in enumerate(graph.ops)}
-    made = in_order(edge.op for edge in filter(None, map(new, ends)))
-    # Where several orders are possible, the author's is the one in which the ops were made.
-    return in_order(
-        sorted((op for op in made if op.inputs), key=lambda op: rank.get(op.name, len(rank)))
-    )
+    return forward.in_running_order(graph, filter(None, map(new, ends)))
 
 
 class Layers:

@@ -145,21 +145,17 @@ def _einsum(op: Op, shapes: list[Any], values: list[Any]) -> list[Shape]:
 def _window(op: Op, shapes: list[Any], values: list[Any]) -> list[Shape]:
     settings, x = op.attributes, shapes[0]
     space = windows.space_of(x, settings["channels_first"])
+    window = windows.Window.of(settings, settings.get("size") or shapes[1][:-2])
     if op.type == "Pool":
-        channels, made = (
-            x[1 if settings["channels_first"] else -1],
-            windows.sizes(op, space, settings["size"]),
-        )
+        channels, made = x[1 if settings["channels_first"] else -1], window.sizes(space)
     elif op.type == "Convolution":
-        *size, inputs, outputs = shapes[1]
-        channels, made = (
-            outputs * (inputs if settings["depthwise"] else 1),
-            windows.sizes(op, space, size),
-        )
+        channels = shapes[1][-1] * (shapes[1][-2] if settings["depthwise"] else 1)
+        made = window.sizes(space)
     elif "output_shape" in op.roles:
         return [tuple(values[op.roles.index("output_shape")].tolist())]
     else:
-        channels, made = shapes[1][-2], windows.transposed_sizes(op, space, shapes[1][:-2])
+        channels = shapes[1][-2]
+        made = window.transposed_sizes(space, settings.get("output_padding"))
     return [(x[0], channels, *made) if settings["channels_first"] else (x[0], *made, channels)]
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from weightpack._core.errors import WeightpackError
-from weightpack._graph.evaluating import arithmetic, movement, recurrent
+from weightpack._graph.evaluating import arithmetic, movement, norms, products, recurrent, windowed
 from weightpack._graph.ops import Op
 
-ROWS: dict[str, Callable[..., Any]] = {**arithmetic.ROWS, **movement.ROWS, **recurrent.ROWS}
+_TABLES = (arithmetic, movement, norms, products, recurrent, windowed)
+ROWS: dict[str, Callable[..., Any]] = {k: v for table in _TABLES for k, v in table.ROWS.items()}
 
 MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 """What a row raises for inputs or attributes that don't fit it."""

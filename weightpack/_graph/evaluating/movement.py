@@ -81,7 +81,7 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return np.asarray(start + np.arange(count, dtype=start.dtype) * delta)
 
 
-def _gather(
+def gather(
     x: Array,
     indices: Array,
     axis: Any = None,
@@ -213,9 +213,9 @@ ROWS: dict[str, Callable[..., Any]] = {
     "BroadcastArgs": lambda a, b: np.array(np.broadcast_shapes(_sizes(a), _sizes(b)), a.dtype),
     "Range": _range,
     "LinSpace": lambda a, b, count: np.linspace(a, b, bounded(count)[0], dtype=a.dtype),
-    "Gather": _gather,
-    "GatherV2": _gather,
-    "ResourceGather": _gather,
+    "Gather": gather,
+    "GatherV2": gather,
+    "ResourceGather": gather,
     "GatherNd": _gather_nd,
     "OneHot": _one_hot,
     "ReverseV2": lambda x, axes: np.flip(x, _sizes(axes)),
