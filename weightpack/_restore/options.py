@@ -34,6 +34,7 @@ class Options:
     transforms: Transforms | None = None
     match: Matching = "auto"
     example: Any = None
+    check: bool = True
     graph: PathLike | None = None
     storage_options: StorageOptions = None
 

@@ -104,6 +104,10 @@ class Target(Model, ABC):
         """In which order the layers run, and which feeds which. The model is not changed."""
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
 
+    def traced(self, example: Any, changes: Changes) -> Contents:
+        """A trace of the model as it would be with `changes.values`. The model is not changed."""
+        raise UsageError("This kind of target can't be run on an example.")
+
     def wiring(self) -> Facts:
         """What the model's structure says of each layer's neighbors, such as a flatten or a pad."""
         return {}
