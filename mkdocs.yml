@@ -5,6 +5,7 @@ nav:
   - Start: index.md
   - Guides:
       - guides/inspecting.md
+      - guides/running.md
       - guides/converting.md
       - guides/tensorflow-and-keras.md
       - guides/pytorch-and-jax.md

@@ -63,7 +63,9 @@ def main() -> NoReturn:
     except click.ClickException as error:
         error.show()
     except (WeightpackError, OSError) as error:
-        tell(f"error: {error}")
+        message = f"error: {error}"
+        for line in message.split("\n") if getattr(error, "_has_lines", False) else [message]:
+            tell(line)
     except MemoryError:
         tell("error: there is not enough memory. No destination was changed.")
     except (click.Abort, KeyboardInterrupt):

@@ -29,6 +29,8 @@ class WeightpackError(Exception):
         no weights
     """
 
+    _has_lines = False
+
 
 @public
 class WeightpackWarning(UserWarning):
@@ -163,6 +165,13 @@ def damaged(where: object, problem: str) -> DamagedError:
         f"{where}: {problem}. The file is damaged or incomplete: "
         "copy or download it again, or use an earlier checkpoint."
     )
+
+
+def in_lines(kind: type[WeightpackError], *lines: str) -> WeightpackError:
+    """An error whose line breaks are all ours, so that a terminal may obey them."""
+    error = kind("\n".join(map(printable, lines)))
+    error._has_lines = True
+    return error
 
 
 def warn(message: str) -> None:

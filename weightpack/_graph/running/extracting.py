@@ -74,8 +74,7 @@ def placeholder(edge: Edge, example: Array | None) -> Op:
 
 
 def _switch(graph: Graph, name: str, edge: Edge, value: Array) -> Edge:
-    is_flag = origin_of(edge).op.type == "Placeholder"
-    for_inference = constant_value(edge) if is_flag else None
+    for_inference = constant_value(Op("Placeholder", edge.op.name, [], {"dtype": "bool"})[0])
     if for_inference is not None and for_inference != value:
         raise _for_training(graph, name, value)
     return constant(value, edge.op.name)

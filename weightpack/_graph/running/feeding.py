@@ -9,7 +9,7 @@ import numpy as np
 
 from weightpack._core import dtypes
 from weightpack._core.dtypes import Array
-from weightpack._core.errors import UsageError
+from weightpack._core.errors import UsageError, in_lines
 from weightpack._graph.ops import Graph, Op
 from weightpack._graph.running.extracting import placeholder
 from weightpack._graph.running.naming import edge_called, listed
@@ -26,9 +26,11 @@ def named_inputs(graph: Graph, inputs: Any, own: Callable[[], list[str]]) -> dic
                 name: placeholder(edge_called(graph, name, graph.inputs), None) for name in names
             }
             choices = listed({name: op[0] for name, op in edges.items()}, list(edges.values()))
-            raise UsageError(
+            raise in_lines(
+                UsageError,
                 f"{graph.origin} takes {len(names)} inputs, and got {len(values)}. Give them by "
-                f"name, as a dict or with --input NAME=FILE{choices if names else '.'}"
+                "name, as a dict or with --input NAME=FILE.",
+                *choices,
             )
         inputs = dict(zip(names, values, strict=True))
     return {name: _as_array(name, value) for name, value in inputs.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from weightpack._core.errors import UsageError, some
 from weightpack._graph.control_flow import origin_of
@@ -40,16 +41,13 @@ def name_of(graph: Graph, edge: Edge) -> str:
     return next(named, edge.name)
 
 
-def listed(edges: Mapping[str, Edge], ops: Sequence[Op]) -> str:
+def listed(edges: Mapping[str, Edge], ops: Sequence[Op]) -> list[str]:
     """A line for each tensor, with its shape."""
-    shapes = Shapes(ops)
-    lines = [
-        f"\n  {name!r}, {shape_text(shapes.of(edge))}"
-        for name, edge in list(edges.items())[:_MOST_LISTED]
-    ]
-    more = len(edges) - len(lines)
-    return ":" + "".join(lines) + (f"\n  and {more:,} more" if more else "")
+    shapes, more = Shapes(ops), len(edges) - _MOST_LISTED
+    shown = islice(edges.items(), _MOST_LISTED)
+    lines = [f"  {name!r}, {_shape_text(shapes.of(edge))}" for name, edge in shown]
+    return lines + [f"  and {more:,} more"] * (more > 0)
 
 
-def shape_text(shape: FreeShape | None) -> str:
+def _shape_text(shape: FreeShape | None) -> str:
     return "of any shape" if shape is None else f"of shape {shape}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from operator import or_
 
-from weightpack._core.errors import UsageError
+from weightpack._core.errors import UsageError, in_lines
 from weightpack._graph import forward
 from weightpack._graph.evaluating.movement import MEASURES
 from weightpack._graph.ops import Edge, Graph, Op, consumers_of, in_order
@@ -49,7 +49,7 @@ def own_inputs(graph: Graph, outputs: Sequence[str] | None) -> list[str]:
 
 
 def _has_weights(op: Op) -> bool:
-    return any(edge.op.type == "Weight" for edge in op.inputs)
+    return any(e.op.type == "Weight" or "is_missing" in e.op.attributes for e in op.inputs)
 
 
 def own_outputs(graph: Graph, fed: Mapping[Edge, Edge]) -> dict[str, Edge]:
@@ -58,11 +58,11 @@ def own_outputs(graph: Graph, fed: Mapping[Edge, Edge]) -> dict[str, Edge]:
     new = simplified(ends, fed)
     made = {edge.name: new(edge) or edge for edge in ends}
     ops = in_order(edge.op for edge in made.values())
-    weights, usable = _reach(ops, {edge.op for edge in fed.values()})
+    weights, lacking, usable = _reach(ops, {edge.op for edge in fed.values()})
     found = {name: edge for name, edge in made.items() if edge.op in usable}
     if not usable:
         return {edge.name: edge for edge in ends}  # running them says what is missing
-    if any(weights[edge.op] and edge.op not in usable for edge in made.values()):
+    if any(weights[edge.op] and edge.op in lacking for edge in made.values()):
         consumers = consumers_of(op for op in ops if op in usable)
         last = (_before_the_loss(op) for op in ops if op in usable and op not in consumers)
         inner = {op[0].name: op[0] for op in last if op.name in graph.ops}
@@ -75,15 +75,17 @@ def own_outputs(graph: Graph, fed: Mapping[Edge, Edge]) -> dict[str, Edge]:
         taken = {weights[edge.op] for edge in found.values()}
         found |= {name: edge for name, edge in inner.items() if weights[edge.op] not in taken}
         if len(found) != 1:
-            raise UsageError(
+            raise in_lines(
+                UsageError,
                 f"{graph.origin} does not say which tensors are the model's outputs. Choose with "
-                f"outputs= or --output among{listed(found or made, ops)}"
+                "outputs= or --output among:",
+                *listed(found or made, ops),
             )
     return {name: edge_called(graph, name, {}) for name in found}
 
 
-def _reach(ops: list[Op], fed: set[Op]) -> tuple[dict[Op, int], set[Op]]:
-    """The weights behind each op, as bits, and the ops that the fed data and weights alone make."""
+def _reach(ops: list[Op], fed: set[Op]) -> tuple[dict[Op, int], set[Op], set[Op]]:
+    """The weights behind each op, as bits; the ops that lack an input; the possible outputs."""
     weights, lacking, flowing, count = dict[Op, int](), set[Op](), set(fed), 0
     for op in ops:
         inputs = {edge.op for edge in op.inputs}
@@ -94,7 +96,7 @@ def _reach(ops: list[Op], fed: set[Op]) -> tuple[dict[Op, int], set[Op]]:
         weights[op] = reduce(or_, map(weights.__getitem__, inputs), 0)
         if op.type == "Weight":
             weights[op], count = 1 << count % _MOST_BITS, count + 1
-    return weights, {op for op in flowing - lacking - fed if weights.get(op) or not count}
+    return weights, lacking, {op for op in flowing - lacking - fed if weights.get(op) or not count}
 
 
 def _before_the_loss(op: Op) -> Op:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from weightpack._core.errors import UnsupportedError, UsageError, some
+from weightpack._core.errors import UnsupportedError, UsageError, in_lines, some
 from weightpack._graph.evaluating import ROWS, attributes_of
 from weightpack._graph.evaluating.movement import MEASURES
 from weightpack._graph.ops import Op, consumers_of, in_order
@@ -46,9 +46,11 @@ def refuse_missing_inputs(extract: Extract) -> None:
     sources = own_ends.sources_in(ops, extract.outputs.values())
     missing = {naming.name_of(extract.graph, e): e for e in sources if e.op not in fed}
     if missing:
-        raise UsageError(
+        raise in_lines(
+            UsageError,
             f"{extract.graph.origin}: more inputs are needed for {some(extract.outputs)}. Give "
-            f"them, or tensors that come after them{naming.listed(missing, ops)}"
+            "them, or tensors that come after them:",
+            *naming.listed(missing, ops),
         )
 
 
@@ -58,15 +60,13 @@ def refuse(extract: Extract, problems: dict[Op, str], verb: str) -> None:
         return
     counts, firsts = Counter(problems.values()), {p: op for op, p in reversed(problems.items())}
     lines = [
-        f"\n  {problem}, at {firsts[problem].layer or firsts[problem].name!r}"
+        f"  {problem}, at {firsts[problem].layer or firsts[problem].name!r}"
         + f" and {count - 1:,} more" * (count > 1)
         for problem, count in list(counts.items())[:_MOST_NAMED]
     ]
-    lines += [f"\n  and {len(counts) - len(lines):,} more kinds"] * (len(counts) > len(lines))
-    raise UnsupportedError(
-        f"{extract.graph.origin} has ops that can't be {verb}:{''.join(lines)}\n"
-        + _way_out(extract, problems)
-    )
+    lines += [f"  and {len(counts) - len(lines):,} more kinds"] * (len(counts) > len(lines))
+    head = f"{extract.graph.origin} has ops that can't be {verb}:"
+    raise in_lines(UnsupportedError, head, *lines, _way_out(extract, problems))
 
 
 def _way_out(extract: Extract, problems: Mapping[Op, str]) -> str:
