@@ -15,10 +15,11 @@ from weightpack._formats.foreign.tensorflow import graph_messages, messages, ten
 from weightpack._formats.foreign.tensorflow.messages import text
 from weightpack._graph import control_flow, variables
 from weightpack._graph.evaluating import ROWS
-from weightpack._graph.ops import Edge, Graph, Op, in_order
+from weightpack._graph.ops import Edge, Graph, Op, constant, in_order
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _BRANCHES, _LOOPS = ("If", "StatelessIf"), ("While", "StatelessWhile")
+_CASES = ("Case", "StatelessCase")
 # In a function, an output goes by its name. Any that is not listed here is an op's first.
 _OUTPUT_NAMES = {
     "FusedBatchNorm": "y batch_mean batch_variance reserve_space_1 reserve_space_2 reserve_space_3",
@@ -27,6 +28,7 @@ _OUTPUT_NAMES = {
     "Switch": "output_false output_true",
     "Merge": "output value_index",
     "TensorArray": "handle flow",
+    "TensorArrayConcat": "value lengths",
     "TensorListPopBack": "output_handle tensor",
     "TensorListConcat": "tensor lengths",
     "BlockLSTM": "i cs f o ci co h",
@@ -104,6 +106,8 @@ class _Reader:
                 self._stand_for(op, self._call(called, op.name, op.inputs, depth))
             elif op.type in _BRANCHES:
                 self._branch(op, depth)
+            elif op.type in _CASES:
+                self._case(op, depth)
             elif op.type in _LOOPS:
                 self._loop(op, depth)
         return scope
@@ -212,6 +216,21 @@ class _Reader:
             for port, pair in enumerate(zip(*branches, strict=False))
         )
         self._stand_for(op, (self._add(choice)[0] for choice in choices))
+
+    def _case(self, op: Op, depth: int) -> None:
+        """An index that is out of range chooses the last branch."""
+        index, *arguments = op.inputs
+        *others, outputs = (
+            self._call(name, f"{op.name}/branch_{n}", arguments, depth)
+            for n, name in enumerate(op.attributes["branches"])
+        )
+        for n, branch in enumerate(others):
+            test = self._add(Op("Equal", f"{op.name}/is_{n}", [index, constant(np.int32(n))]))
+            outputs = [
+                self._add(Op("Cond", f"{test.name}/output_{port}", [test[0], *pair]))[0]
+                for port, pair in enumerate(zip(branch, outputs, strict=True))
+            ]
+        self._stand_for(op, outputs)
 
     def _loop(self, op: Op, depth: int) -> None:
         count = len(op.inputs)

@@ -13,10 +13,19 @@ from typing import Any
 import numpy as np
 
 from weightpack._core.errors import WeightpackError
-from weightpack._graph.evaluating import arithmetic, movement, norms, products, recurrent, windowed
+from weightpack._graph.evaluating import (
+    arithmetic,
+    cell_ops,
+    lists,
+    movement,
+    norms,
+    products,
+    recurrent,
+    windowed,
+)
 from weightpack._graph.ops import Op
 
-_TABLES = (arithmetic, movement, norms, products, recurrent, windowed)
+_TABLES = (cell_ops, lists, arithmetic, movement, norms, products, recurrent, windowed)
 ROWS: dict[str, Callable[..., Any]] = {k: v for table in _TABLES for k, v in table.ROWS.items()}
 
 MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)

@@ -1,5 +1,6 @@
 """Evaluates the ops of an extract in order, and frees each tensor after its last use."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, UsageError, WeightpackError, damaged
 from weightpack._graph import reading
 from weightpack._graph.evaluating import MISFITS, evaluate
+from weightpack._graph.evaluating.movement import bounded
 from weightpack._graph.ops import Edge, Op, in_order
-from weightpack._graph.running import feeding, refusals
+from weightpack._graph.running import control, feeding, refusals
 from weightpack._graph.running.extracting import Extract
 
 Watcher = Callable[[Op, Sequence[Any], Sequence[Any]], None]
@@ -20,9 +22,12 @@ Watcher = Callable[[Op, Sequence[Any], Sequence[Any]], None]
 
 
 class _Failure(NamedTuple):
-    """An op's error. Both branches of a `Cond` are run, so it counts only if an output needs it."""
+    """An op's error. It counts only if an output needs it, which a `Cond` or a loop may not."""
 
     error: WeightpackError
+
+
+_NOT_TAKEN = _Failure(UsageError("The tensor is in a branch that was not taken."))
 
 
 def read_weight(op: Op, contents: Contents) -> Array:
@@ -48,6 +53,8 @@ class Program:
                 self._blocks.setdefault(self._loop_of[op], []).append(op)
         self._tests = {loop: self._test_of(loop) for loop in extract.ops if loop.type == "While"}
         self._freed_after = self._last_uses()
+        self.guards = control.guards_of(extract.ops, extract.outputs.values(), self._loop_of)
+        self.counters = {op: list(control.counters_of(op, self._loop_of)) for op in self._tests}
 
     def _loops(self) -> dict[Op, Op | None]:
         """An op is in the innermost loop on whose variables it depends."""
@@ -140,6 +147,11 @@ class _Run:
         return np.array(value, order="C")  # a copy, since it may be a view of a weight
 
     def step(self, op: Op) -> None:
+        for predicate, side in self._program.guards.get(op, ()):
+            value = self.value_of(predicate)
+            if isinstance(value, np.ndarray) and value.size == 1 and bool(value) != side:
+                self.values[op] = _NOT_TAKEN
+                return
         if op.type == "Weight":
             self.values[op] = [self._program.weight(op)]
             return
@@ -167,6 +179,7 @@ class _Run:
     def _loop(self, loop: Op, state: list[Any]) -> Any:
         test, body = self._program.parts_of(loop)
         condition, *results = loop.inputs[len(state) :]
+        deadline = None if self._ends_in_time(loop) else time.thread_time() + limits.LOOP_SECONDS
         while True:
             pairs = zip(loop.attributes["parameters"], state, strict=True)
             self.values |= {parameter: [value] for parameter, value in pairs}
@@ -180,11 +193,27 @@ class _Run:
                     f"{self._origin}: its loops take more than {limits.LOOP_STEPS:,} steps, the "
                     f"limit, at {loop.name!r}. Run a shorter sequence."
                 )
+            if deadline is not None and time.thread_time() > deadline:
+                raise UnsupportedError(
+                    f"{self._origin}: its loop {loop.name!r} has no end in sight after "
+                    f"{limits.LOOP_SECONDS} seconds, the limit. Check the values that you feed, "
+                    "or run fewer examples at a time."
+                )
             for op in body:
                 self.step(op)
             state = list(map(self.value_of, results))
             if failure := next((each for each in state if isinstance(each, _Failure)), None):
                 return failure
+            for value in state:
+                bounded([value.size])
+
+    def _ends_in_time(self, loop: Op) -> bool:
+        """Whether it counts up to a bound that is within the limit on steps."""
+        spans = (map(self.value_of, pair) for pair in self._program.counters[loop])
+        return any(
+            not isinstance(bound, _Failure) and bound.item() - first.item() <= limits.LOOP_STEPS
+            for first, bound in spans
+        )
 
     def _misfit(self, op: Op, inputs: list[Any], error: Exception) -> WeightpackError:
         if isinstance(error, AttributeError):
