@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from weightpack._archive import Archive, Source
 from weightpack._core.contents import Layout
-from weightpack._core.errors import import_extra, warn
+from weightpack._core.errors import UsageError, import_extra, warn
 from weightpack._edits.renaming import Rename
 from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
@@ -15,9 +16,10 @@ from weightpack._storage import PathLike, StorageOptions
 
 import_extra("jax", "jax")
 
-from weightpack.jax._target import describe  # noqa: E402
+from weightpack.jax._running import own_apply, traced  # noqa: E402
+from weightpack.jax._target import CANNOT_RUN, describe  # noqa: E402
 
-__all__ = ["capture", "restore"]
+__all__ = ["capture", "restore", "trace"]
 
 
 def capture(params: Any, opt_state: Any = None, *, extra: Extra | None = None) -> Archive:
@@ -61,6 +63,9 @@ def restore(
     layout: Layout | None = None,
     transforms: Transforms | None = None,
     match: Matching = "auto",
+    example: Any = None,
+    apply: Callable[..., Any] | None = None,
+    check: bool = True,
     graph: PathLike | None = None,
     storage_options: StorageOptions = None,
 ) -> tuple[Any, Any, Report]:
@@ -87,6 +92,11 @@ def restore(
             place of the usual conversion. A second parameter gets the source's tensors.
         match: "auto" pairs by structure where both sides have one, and "name" only by name. "infer"
             also pairs the remaining layers by their kinds, shapes and order.
+        example: An input to run the model on, which shows the order of its layers for "infer". If
+            the source has a graph, the restored model must give the graph's outputs on it.
+        apply: How to run the model, as `apply(params, example)`: for linen, `model.apply`. An nnx
+            module and a `TrainState` need none.
+        check: If false, do not compare the outputs on `example` with those of the source's graph.
         graph: A file with the source's graph, such as a `.meta`, if the source carries none.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
@@ -112,8 +122,39 @@ def restore(
     """
     options = Options.among(locals())
     live = describe(params, opt_state)
+    live.apply = apply or own_apply(params)
+    if example is not None and live.apply is None:
+        raise UsageError(CANNOT_RUN)
     if hyperparameters and not any(t.injected or t.scheduled for t in live.trainers.values()):
         warn("No hyperparameters can be assigned: that takes a state from inject_hyperparams.")
     report = pipeline.restore(source, live, options)
     new_params, new_state = live.results
     return new_params, new_state, report
+
+
+def trace(function_or_module: Any, example: Any) -> Archive:
+    """Record what each Flax layer with weights takes and gives on an example.
+
+    The model runs once, without `jit` and with Flax's layers in inference mode, and is left as it
+    was. Of a function that calls no such layer, only the inputs and outputs are recorded.
+
+    Args:
+        function_or_module: An nnx module, a linen module from `model.bind(variables)`, or a
+            function of the example.
+        example: An input with its batch axis: an array, a tuple of arguments, or a dict of
+            keywords.
+
+    Returns:
+        An `Archive`, to pass to `weightpack.diff_traces` or to save.
+
+    Raises:
+        UsageError: The model can't be run on the example.
+
+    Example:
+        >>> import weightpack as wp
+        >>> import jax.numpy as jnp
+        >>> trace = wp.jax.trace(jnp.tanh, jnp.ones((1, 3)))
+        >>> wp.diff_traces(trace, trace).equal
+        True
+    """
+    return Archive(traced(function_or_module, example))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +14,20 @@ from weightpack._core import state_dicts
 from weightpack._core.contents import STATE, Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UsageError, some
+from weightpack._core.running import Run
+from weightpack._core.tensor import Tensor
 from weightpack._model.optimizers.settings import SCHEDULE
 from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Target
 from weightpack.jax import _layers, _optimizers
+from weightpack.jax._running import Apply, Recording
 from weightpack.jax._trees import Leaf, LeafValue, Tree, like
 
 _COLLECTIONS = ("params", "batch_stats")
+CANNOT_RUN = (
+    "A tree of parameters does not say how it is run on `example`. Pass apply=model.apply, or any "
+    "function of the parameters and the example. Or leave out `example`."
+)
 
 
 @dataclass(kw_only=True)
@@ -30,6 +38,7 @@ class Live(Target):
     trainers: dict[str, _optimizers.Trainer] = field(default_factory=dict)
     results: list[Any] = field(default_factory=list)
     """The new trees, once they are assigned."""
+    apply: Apply | None = None
 
     def add(self, name: str, tree: Tree, leaf: Leaf) -> None:
         if name in self.leaves:
@@ -120,6 +129,26 @@ class Live(Target):
                     for name, note in live.notes.items()
                     if note.optimizer == owner
                 }
+
+    def run_order(self, example: Any) -> Run:
+        return self._recording(example, {}).order()
+
+    def traced(self, example: Any, changes: Changes) -> Contents:
+        return self._recording(example, changes.values).trace()
+
+    def _recording(self, example: Any, values: Mapping[str, Tensor]) -> Recording:
+        """Runs a copy of the parameters, with these values. An abstract leaf gets zeros."""
+        if self.apply is None:
+            raise UsageError(CANNOT_RUN)
+        copies, names = {}, {}
+        for name, (tree, leaf) in self.leaves.items():
+            if tree is self.trees[0]:
+                tensor = values.get(name, self.contents.tensors[name])
+                is_abstract = name not in values and isinstance(leaf.value, jax.ShapeDtypeStruct)
+                array = np.zeros(tensor.shape, tensor.dtype.numpy) if is_abstract else tensor.read()
+                copies[leaf.number] = copy = like(leaf, array)
+                names[id(copy)] = name
+        return Recording(self.apply, self.trees[0].rebuilt(copies), example, names)
 
     def assign(self, changes: Changes) -> None:
         new: dict[Tree, dict[int, Any]] = {tree: {} for tree in self.trees}
