@@ -165,6 +165,65 @@ def test_a_module_with_several_signatures(tmp_path):
     module = Module()
     tf.saved_model.save(module, tmp_path, {"serving_default": module.__call__, "b": module.other})
     assert_same(wp.run(tmp_path, X)["y"], module(X)["y"].numpy())
+    assert_same(wp.run(tmp_path, X, outputs="b:y")["b:y"], X - 1.5)
+    assert_same(wp.run(tmp_path, {"b:x": X}, outputs="b:y")["b:y"], X - 1.5)
+
+
+def test_a_module_without_a_signature_is_refused(tmp_path):
+    tf.saved_model.save(Module(), tmp_path, signatures={})
+    with pytest.raises(wp.UnsupportedError, match="saved without a signature"):
+        wp.run(tmp_path, X)
+    with wp.open(tmp_path) as archive:
+        assert not archive.layers
+
+
+@pytest.mark.parametrize("order", ["read, write", "write, read", "call, read", "loop"])
+def test_a_variable_that_the_model_changes(order, tmp_path):
+    module = tf.Module()
+    total = module.total = tf.Variable(1.0)
+
+    def write():
+        total.assign_add(1.0)
+
+    @tf.function(input_signature=[SPEC])
+    def serve(x):
+        {"write, read": write, "call, read": tf.function(write)}.get(order, lambda: None)()
+        for _ in tf.range(2) if order == "loop" else range(1):
+            x *= total
+            write()
+        return {"y": x}
+
+    tf.saved_model.save(module, tmp_path, serve)
+    if order == "read, write":
+        assert_same(wp.run(tmp_path, X)["y"], serve(X)["y"].numpy())
+    else:
+        with pytest.raises(wp.UnsupportedError, match="after the model has changed it"):
+            wp.run(tmp_path, X)
+
+
+def test_a_tf1_saved_model(control_flow, tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder("float32", SPEC.shape)
+        y, _ = GRAPHS["stacked"](x)
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "model"), {"words": x}, {"tags": y})
+        wanted = session.run(y, {x: X})
+    assert_same(wp.run(tmp_path / "model", {"words": X})["tags"], wanted)
+
+
+@pytest.mark.parametrize("version", ["", "V2"])
+def test_early_tensor_arrays(version):
+    """TensorFlow no longer runs these, so the oracle is what they mean."""
+
+    def call(name, *inputs, **attributes):
+        return ROWS[f"TensorArray{name}{version}"](*inputs, **attributes)
+
+    handle = call("", np.int32(3), dtype="float32")[0]
+    flow = call("Scatter", handle, np.array([2, 0]), X[:2], np.float32(0))
+    assert_same(call("Gather", handle, np.arange(3), flow), np.stack([X[1], 0 * X[2], X[0]]))
+    assert_same(
+        call("Read", handle, np.int32(1), call("Write", handle, np.int32(1), X[2], flow)), X[2]
+    )
 
 
 @settings(max_examples=25)

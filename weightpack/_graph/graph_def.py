@@ -1,6 +1,8 @@
 """Reads a GraphDef into ops. Each call of a function is spelt out, so the list is flat."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING
-from weightpack._core.errors import damaged
+from weightpack._core.errors import DamagedError, damaged
 from weightpack._core.graphs import CarriedGraph
 from weightpack._core.tensor import unpack_strings
 from weightpack._formats.foreign.tensorflow import graph_messages, messages, tensor_proto
@@ -38,6 +40,10 @@ _OUTPUT_NAMES = {
     "MaxPoolWithArgmax": "output argmax",
     "SoftmaxCrossEntropyWithLogits": "loss backprop",
 }
+_NO_SIGNATURE = (
+    "a model that was saved without a signature (load it in TensorFlow, and save it again with "
+    "tf.saved_model.save(model, path, signatures=...))"
+)
 _ONE_VALUE = ("float_val", "int_val", "int64_val", "bool_val", "double_val")
 
 
@@ -52,16 +58,28 @@ def read(carried: CarriedGraph, contents: Contents) -> Graph:
     control_flow.make_functional(reader.ops.values(), reader.controls)
     in_order(reader.ops.values())  # refuses a cycle
     variables.bind(reader.ops, names, contents, _trainable(meta))
+    variables.refuse_changed(reader.sequels())
     graph = Graph(carried.origin, reader.ops)
-    if signature := _serving_signature(meta):
-        for mine, theirs in ((graph.inputs, signature.inputs), (graph.outputs, signature.outputs)):
-            dense = sorted((text(e.key), text(e.value.name)) for e in theirs if e.value.name)
-            mine.update((key, reader.edge(name, top)) for key, name in dense)
+
+    def tensors_of(entries: Any) -> dict[str, Edge]:
+        dense = sorted((text(e.key), text(e.value.name)) for e in entries if e.value.name)
+        return {key: reader.edge(name, top) for key, name in dense}
+
+    named = {text(e.key): e.value for e in meta.signature_def if not e.key.startswith(b"__")}
+    if serving := _serving_signature(named):
+        graph.inputs, graph.outputs = tensors_of(serving.inputs), tensors_of(serving.outputs)
+    for name, signature in named.items() if len(named) > 1 else ():
+        with suppress(DamagedError):  # a graph that was cut down may keep its old signatures
+            ends = tensors_of(signature.inputs) | tensors_of(signature.outputs)
+            graph.aliases |= {f"{name}:{key}": edge for key, edge in ends.items()}
+    if not named and "saver_filename" in top and carried.form == "saved_model":
+        x = Op("Placeholder", "input", [], {"dtype": "float32", "shape": None})[0]
+        graph.inputs = {"input": x}
+        graph.outputs = {"output": Op("Unsupported", "__call__", [x], {"what": _NO_SIGNATURE})[0]}
     return graph
 
 
-def _serving_signature(meta: Any) -> Any:
-    named = {text(e.key): e.value for e in meta.signature_def if not e.key.startswith(b"__")}
+def _serving_signature(named: dict[str, Any]) -> Any:
     usual = (
         named[key] for key in ("serving_default", "serve", "default", "predict") if key in named
     )
@@ -85,6 +103,9 @@ class _Reader:
         self.ops: dict[str, Op] = {}
         self.controls: dict[Op, list[Op]] = {}
         """The ops that each must wait for. Only these show which branch a constant is in."""
+        self._spans: dict[Op, slice] = {}
+        """For each op in a function, where in `ops` its calls, branches or loop are spelt out."""
+        self._bodies: list[slice] = []
 
     def instantiate(
         self, nodes: Sequence[Any], prefix: str, function: str, given: dict[str, Edge], depth: int
@@ -101,6 +122,7 @@ class _Reader:
                 elif name[1:] in scope:
                     self.controls.setdefault(op, []).append(scope[name[1:]].op)
         for op in made:
+            first = len(self.ops)
             if op.type in _CALLS or op.type in self._functions:
                 called = op.attributes.get("f", op.type)
                 self._stand_for(op, self._call(called, op.name, op.inputs, depth))
@@ -110,7 +132,20 @@ class _Reader:
                 self._case(op, depth)
             elif op.type in _LOOPS:
                 self._loop(op, depth)
+                self._bodies.append(slice(first, len(self.ops)))
+            if depth:
+                self._spans[op] = slice(first, len(self.ops))
         return scope
+
+    def sequels(self) -> Iterator[tuple[list[Op], list[Op]]]:
+        """Ops in a function, and others that wait for them. A loop's body follows itself."""
+        ops = list(self.ops.values())
+        for body in self._bodies:
+            yield ops[body], ops[body]
+        for op, span in self._spans.items():
+            if awaited := self.controls.get(op):
+                earlier = (ops[self._spans.get(each, slice(0))] for each in awaited)
+                yield [*awaited, *chain.from_iterable(earlier)], [op, *ops[span]]
 
     def edge(self, reference: str, scope: dict[str, Edge]) -> Edge:
         """The tensor that is written `node`, `node:1`, or in a function `node:output:0`."""

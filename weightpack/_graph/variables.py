@@ -1,7 +1,7 @@
 """Ties a TensorFlow graph's variables to the source's tensors, which makes them `Weight` ops."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from weightpack._core.contents import Contents
@@ -15,6 +15,8 @@ FROZEN = "FrozenWeight"
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _SLICE = re.compile(r"(?P<shape>(\d{1,18} )+)(?P<extents>(-|\d{1,18},\d{1,18})(:[-\d,]{1,37})*)")
+_WRITES = re.compile(r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign)\w*")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _STATISTICS = ("moving_mean", "moving_variance")
 
 
@@ -59,6 +61,17 @@ def bind(
         scope = variable.removesuffix("beta").removesuffix("gamma")
         if scope != variable and all(scope + word in by_variable for word in _STATISTICS):
             op.attributes["statistics"] = {w: by_variable[scope + w][0] for w in _STATISTICS}
+
+
+def refuse_changed(sequels: Iterable[tuple[list[Op], list[Op]]]) -> None:
+    """A `Weight` always has its saved value, which is wrong for a read that follows a write."""
+    for earlier, later in sequels:
+        writes = (op for op in earlier if op.inputs and _WRITES.fullmatch(op.type))
+        changed = {origin_of(op.inputs[0]).op for op in writes}
+        for op in (op for op in later if changed and op.type in _READS and op.inputs):
+            if (variable := origin_of(op.inputs[0]).op) in changed:
+                what = f"a read of the variable {variable.name!r} after the model has changed it"
+                op.type, op.attributes = "Unsupported", {"what": what}
 
 
 def _tie(op: Op, name: str, piece: str, contents: Contents) -> str | None:
