@@ -11,6 +11,7 @@ from tf_keras.src.layers.rnn import legacy_cells as cells
 import weightpack as wp
 from weightpack._core import limits
 from weightpack._graph.evaluating import ROWS
+from weightpack._running import runner_of
 
 v1, raw = tf.compat.v1, tf.raw_ops
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
@@ -124,6 +125,21 @@ def test_endless_loops_end(limit, value, body, message, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, limit, value)
     with pytest.raises(wp.UnsupportedError, match=message):
         wp.run(path, X, outputs="y0")
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_a_joined_state_leaves_no_loop(has_lengths, control_flow, tmp_path):
+    def build(x):
+        cell = cells.BasicLSTMCell(2, state_is_tuple=False)
+        options = {"initial_state": x[:, 1], "sequence_length": lengths(x) if has_lengths else None}
+        return v1.nn.dynamic_rnn(cell, x, **options)
+
+    path, wanted = saved(build, tmp_path)
+    with runner_of(path, None, None) as runner:
+        program, inputs = runner.prepared({"x": X}, list(wanted))
+        assert "While" not in {op.type for op in program.extract.ops}
+        for key, value in program(inputs).items():
+            assert_same(value, wanted[key])
 
 
 def test_a_loop_over_a_sequence_takes_the_time_it_needs(control_flow, tmp_path, monkeypatch):

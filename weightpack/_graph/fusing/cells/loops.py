@@ -64,7 +64,8 @@ class _Loop:
         self._wanted = {op[port]: v for port, v in enumerate(variables) if op[port] in used}
         self._initial = dict(zip(variables, op.inputs, strict=False))
         self._next = dict(zip(variables, op.inputs[len(variables) + 1 :], strict=True))
-        self._counters = set(filter(self._is_counter, variables))
+        self._joined = {v: step for v in variables if (step := self._take_apart(v))}
+        self._counters = set(filter(self._is_counter, self._next))
         self._bounds = list(self._bounds_of(op.inputs[len(variables)]))
         choices = {v: self._choice(result) for v, result in self._next.items()}
         self._states = {
@@ -88,7 +89,33 @@ class _Loop:
     def outputs(self) -> dict[Edge, Edge]:
         return {output: self._last(variable) for output, variable in self._wanted.items()}
 
+    def _take_apart(self, variable: Edge) -> Step | None:
+        """If the variable is an LSTM's c and h side by side, makes each a variable of its own."""
+        result = self._next[variable]
+        joined = next((e for e in (result, *result.op.inputs) if e.op.type == "ConcatV2"), result)
+        if joined.op.type != "ConcatV2" or len(joined.op.inputs) != 3:
+            return None
+        c, h, axis = joined.op.inputs
+        if not (step := self._steps.get(h)) or step.new_state != (h, c) or number_of(axis) != 1:
+            return None
+        split = step.state[0].op
+        is_halved = split.type == "Split" and split.attributes["num_split"] == 2
+        if not is_halved or step.state != (split[1], split[0]):
+            return None
+        _require(number_of(split.inputs[0]) == 1 and split.inputs[1] == variable)
+        first = self._initial[variable]
+        halves = replace(split, name=f"{split.name}/initial", inputs=[split.inputs[0], first])
+        for old, new in zip(step.state, step.new_state, strict=True):
+            self._initial[old] = first if is_zeros(first) else halves[old.port]
+            chosen = [{variable: old, joined: new}.get(e, e) for e in result.op.inputs]
+            self._next[old] = new if result == joined else replace(result.op, inputs=chosen)[0]
+        del self._next[variable]
+        return step
+
     def _last(self, variable: Edge) -> Edge:
+        if variable in self._joined:
+            cell = self._cell(self._joined[variable], 0)
+            return apply("ConcatV2", cell[2], cell[1], 1)
         result = self._next[variable]
         if variable in self._counters:
             return reduce(lambda a, b: apply("Minimum", a, b), self._bounds)
