@@ -12,7 +12,8 @@ _ERF_KNOTS, _ERF_END = 4096, 6.0
 
 
 def sigmoid(x: Array) -> Array:
-    return 0.5 + 0.5 * np.tanh(0.5 * x) if x.dtype == np.float16 else np.exp(-softplus(-x))
+    with np.errstate(over="ignore"):  # an infinite power gives 0, as it should
+        return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def softplus(x: Array) -> Array:

@@ -57,6 +57,18 @@ def _product(patches: Array, kernel: Array) -> Array:
     return result
 
 
+def _depthwise(patches: Array, kernel: Array, window: Window) -> Array:
+    offsets = "ijk"[: len(window.size)]
+    *rows, width = patches.shape[: kernel.ndim]
+    channels = kernel.shape[-1]
+    if window.strides[-1] == 1 and math.prod(rows) > math.prod(window.size):
+        # A row lies in one piece, and NumPy is quicker over that than over a few channels.
+        patches = np.moveaxis(patches, len(rows), -2).reshape(*rows, *window.size, width * channels)
+        kernel = np.tile(kernel, width)
+    y = np.einsum(f"...{offsets}c,{offsets}c->...c", patches, kernel)
+    return np.asarray(y).reshape(*rows, width, channels)
+
+
 def _convolved(x: Array, kernel: Array, window: Window, depthwise: bool) -> Array:
     *size, inputs, outputs = kernel.shape
     groups, rest = divmod(x.shape[-1], inputs)
@@ -64,11 +76,8 @@ def _convolved(x: Array, kernel: Array, window: Window, depthwise: bool) -> Arra
         raise ValueError(f"its kernel takes {inputs} channels")
     if depthwise or (inputs == 1 and groups > 1):
         multiplier = outputs if depthwise else outputs // groups
-        patches = _patches(np.repeat(x, multiplier, -1) if multiplier > 1 else x, window)
-        offsets = "ijk"[: len(size)]
-        return np.asarray(
-            np.einsum(f"...{offsets}c,{offsets}c->...c", patches, kernel.reshape(*size, -1))
-        )
+        x = np.repeat(x, multiplier, -1) if multiplier > 1 else np.ascontiguousarray(x)
+        return _depthwise(_patches(x, window), kernel.reshape(*size, -1), window)
     patches = _patches(x, window)
     if groups == 1:
         return _product(patches, kernel)
