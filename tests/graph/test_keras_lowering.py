@@ -222,7 +222,6 @@ def test_settings_and_shapes_are_those_that_keras_reports(keras, tmp_path, steps
         assert found[name].output_shape == shape, name
 
 
-@pytest.mark.xfail(strict=True, reason="a recurrent layer is listed with all its steps")
 def test_a_recurrent_layer_that_gives_its_last_step_has_that_shape(keras, tmp_path):
     keras.Sequential([keras.Input((5, 2)), keras.layers.GRU(3)]).save(str(tmp_path / "model.h5"))
     with wp.open(tmp_path / "model.h5") as archive:
@@ -258,6 +257,15 @@ def test_an_unknown_setting_and_an_absent_tensor_are_named():
     graph = lowered(config, None, Contents({}))
     assert refusals(graph)[0] == "the ReLU layer 'r' with shift=2"
     assert graph.ops["d/kernel"].attributes["is_missing"]
+
+
+def test_attention_that_lacks_a_kernel_is_described_with_what_it_has(keras, tmp_path):
+    x = keras.Input((3, 4))
+    model = keras.Model(x, keras.layers.MultiHeadAttention(2, 3)(x, x))
+    contents, config = saved(model, tmp_path, "h5")
+    del contents.tensors[next(name for name in contents.tensors if "query/kernel" in name)]
+    found = Layers(forward_ops(lowered(config, None, contents))).by_op.values()
+    assert sorted(len(layer.tensors) for layer in found) == [1, 2, 2, 2]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,10 @@ def carried_by(contents: Contents) -> CarriedGraph:
         return contents.graph
     about = contents.metadata.get("keras")
     if isinstance(about, dict) and about.get("model_config"):
-        return CarriedGraph("keras", contents.origin, json.dumps(about["model_config"]).encode)
+        model = about["model_config"]
+        if isinstance(model, dict) and about.get("version"):  # how masks flow depends on it
+            model = {"keras_version": about["version"], **model}
+        return CarriedGraph("keras", contents.origin, json.dumps(model).encode)
     raise UsageError(
         f"Expected a graph in {contents.origin}, found only weights. Give a .meta, .pb or .pbtxt "
         "file, a SavedModel, or a whole Keras model or its JSON."

@@ -12,7 +12,7 @@ from weightpack._graph.evaluating.movement import MEASURES
 from weightpack._graph.evaluating.recurrent import PEEPHOLES
 from weightpack._graph.fusing.algebra import as_weight
 from weightpack._graph.ops import Graph, Op, consumers_of, value_of
-from weightpack._graph.shapes import Shapes
+from weightpack._graph.shapes import FreeShape, Shapes
 from weightpack._graph.simplifying import simplified
 from weightpack._model.kinds.resolving import head_settings
 from weightpack._model.layer_info import LayerInfo
@@ -42,7 +42,12 @@ def forward_ops(graph: Graph) -> list[Op]:
     """The simplified forward pass, in running order."""
     ends = forward.ends_of(graph)
     new = simplified(ends)
-    return forward.in_running_order(graph, filter(None, map(new, ends)))
+    # An op stands for its first output, so an end that is a later one needs an op to read it.
+    outputs = (
+        Op("Identity", edge.name, [edge])[0] if edge.port else edge
+        for edge in filter(None, map(new, ends))
+    )
+    return forward.in_running_order(graph, outputs)
 
 
 class Layers:
@@ -114,11 +119,18 @@ class Layers:
         is_direct = all(as_weight(op.named[part]) for part in parts)
         if kind != "other" and not (is_direct and weights.keys() <= set(op.roles)):
             kind = "other"  # its kernel is computed, as under a weight norm
+        if any(edge.op.attributes.get("is_missing") for edge in op.inputs):
+            kind = "other"
         settings = self._settings(op) if kind != "other" else {}
         tensors = {part: weight.attributes["tensor"] for part, weight in weights.items()}
         if kind == "dense" and op.inputs[0].op.type == "OneHot" and len(tensors) == 1:
             kind, settings, tensors = "embedding", {}, {"embeddings": tensors["kernel"]}
-        return LayerInfo(self.names[op], kind, settings, tensors, inputs, self.shapes.of(op[0]))
+        return LayerInfo(self.names[op], kind, settings, tensors, inputs, self._output_shape(op))
+
+    def _output_shape(self, op: Op) -> FreeShape | None:
+        """Of the first output in use: a recurrent layer may give only its last step."""
+        edges = (edge for user in self._consumers.get(op, ()) for edge in user.inputs)
+        return self.shapes.of(op[min((e.port for e in edges if e.op is op), default=0)])
 
     def _settings(self, op: Op) -> dict[str, Any]:
         found = {key: op.attributes[key] for key in _SETTINGS if op.attributes.get(key) is not None}
