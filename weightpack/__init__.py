@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from weightpack._runs.manager import CheckpointManager
     from weightpack._runs.steps import Checkpoint
     from weightpack._traces.comparison import TraceDiff, diff_traces
+    from weightpack._traces.graphs import trace
 
 __version__ = "1.0.0"
 __all__ = [
@@ -81,6 +82,7 @@ __all__ = [
     "open",
     "run",
     "save",
+    "trace",
     "verify",
 ]
 
@@ -93,6 +95,7 @@ _ON_DEMAND = {
     "deferred_interrupt": "_runs.interrupts",
     "diff_traces": "_traces.comparison",
     "run": "_running",
+    "trace": "_traces.graphs",
 }
 # These are not in `__all__`, or `from weightpack import *` would hide the frameworks themselves.
 _ADAPTERS = {

@@ -14,6 +14,7 @@ from weightpack._opening import opened
 from weightpack._restore import (
     accounting,
     axes,
+    checking,
     extras,
     inference,
     mapping,
@@ -40,14 +41,20 @@ def restore(given: Given, target: Target, options: Options) -> Report:
                 _plan_model(plan)
                 fillings = saved_extras.plan_extras(plan)
                 report = plan.settle()
+                changes = _changes(plan, contents)
+                if options.check and options.example is not None:
+                    checking.check(plan, contents, changes)
                 extras.assign(plan, fillings, undo)
             undo.pop_all()
-        notes = plan.source.contents.note
-        from_store = {n for n, v in plan.recipes.items() if is_from_store(notes(v.sources[0]))}
-        resets = [name for name in report.reset if name not in plan.implied]
-        changes = Changes(plan.values, resets, from_store, plan.hyperparameters, contents.is_local)
         plan.target.assign(changes)
     return report
+
+
+def _changes(plan: Plan, contents: Contents) -> Changes:
+    notes = plan.source.contents.note
+    from_store = {n for n, v in plan.recipes.items() if is_from_store(notes(v.sources[0]))}
+    resets = [name for name in plan.report.reset if name not in plan.implied]
+    return Changes(plan.values, resets, from_store, plan.hyperparameters, contents.is_local)
 
 
 def _new_plan(contents: Contents, target: Target, options: Options) -> Plan:

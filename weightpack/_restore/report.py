@@ -24,6 +24,8 @@ class Report:
         reset: The state that was set as at the start of training.
         mapping: From each layer of the source to the target's. You can give it as `rename=` later.
         changed: Each setting of an optimizer that took the saved value, with its old and new one.
+        checked: The largest error between the model and the source's graph on `example`, as a share
+            of the values' scale. None if they were not compared, and the table then says why.
 
     Example:
         >>> import weightpack as wp
@@ -41,6 +43,9 @@ class Report:
     reset: list[str] = field(default_factory=list)
     mapping: dict[str, str] = field(default_factory=dict)
     changed: dict[str, tuple[float, float]] = field(default_factory=dict)
+    checked: float | None = None
+    _check: str = ""
+    """What was compared, or why nothing was."""
     _inferred: list[tuple[str, int]] = field(default_factory=list)
     """Pairs of layers with their repeats folded, and how many each stands for."""
     _turned: list[str] = field(default_factory=list)
@@ -61,6 +66,9 @@ class Report:
             rows.append(
                 ("unused", f"{len(self._unasked):,} slots", "since no optimizer asked for them")
             )
+        if self._check:
+            error = "" if self.checked is None else f"error {self.checked:.1e}"
+            rows.append(("checked" if error else "unchecked", error or "the outputs", self._check))
         rows += [("changed", k, f"from {old:g} to {new:g}") for k, (old, new) in self._changed()]
         rows += self._listed("reset", self.reset, _MOST_ROWS)
         rows += [("turned", name, "transposed, since it fits only so") for name in self._turned]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents, Note
-from weightpack._core.errors import UsageError
+from weightpack._core.errors import UnsupportedError, UsageError
 from weightpack._core.flow import Flow
 from weightpack._core.running import Run
 from weightpack._core.tensor import Computed, InMemory, Tensor
@@ -105,8 +105,12 @@ class Target(Model, ABC):
         raise UsageError("This kind of target can't be run on an example. Leave out `example`.")
 
     def traced(self, example: Any, changes: Changes) -> Contents:
-        """A trace of the model as it would be with `changes.values`. The model is not changed."""
-        raise UsageError("This kind of target can't be run on an example.")
+        """A trace of the model as it would be with `changes.values`. The model is not changed.
+
+        Raises:
+            UnsupportedError: This target can't be traced, so the restore goes unchecked.
+        """
+        raise UnsupportedError("this kind of target can't be run on an example")
 
     def wiring(self) -> Facts:
         """What the model's structure says of each layer's neighbors, such as a flatten or a pad."""

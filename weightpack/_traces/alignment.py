@@ -90,6 +90,11 @@ class Alignment:
     def limit(self, gain: float = 1.0) -> float:
         return self.rtol + min(_GAIN * gain * self._noise, self._most_drift)
 
+    def output_limit(self) -> float:
+        # A softmax magnifies rounding errors by the size of its logits.
+        last = self.b.values(self.pairs[-1].b.outputs[:1] if self.pairs else ())
+        return self.limit(gain=max([1.0, *(value.scale for value in last)]))
+
     def input_error(self, a: LayerCall, b: LayerCall) -> float:
         pairs = product(self.a.values(a.inputs), self.b.values(b.inputs))
         return min((self.ruler.unpadded_error(*pair) for pair in pairs), default=math.inf)

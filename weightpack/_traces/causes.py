@@ -35,9 +35,7 @@ class Diagnosis:
         self._alignment, self._ruler = alignment, alignment.ruler
         self._a, self._b, self._pairs = alignment.a, alignment.b, alignment.pairs
         self.output_error = self._largest_error(self._a.trace.outputs, self._b.trace.outputs)
-        # A softmax magnifies rounding errors by the size of its logits.
-        last = self._b.values(self._pairs[-1].b.outputs[:1] if self._pairs else ())
-        self._limit = alignment.limit(gain=max([1.0, *(value.scale for value in last)]))
+        self._limit = alignment.output_limit()
         self.outputs_agree = self.output_error <= self._limit
         self.differing = [
             pair
@@ -83,7 +81,7 @@ class Diagnosis:
 
     def _examples_differ(self) -> bool:
         of_a, of_b = self._a.trace.example, self._b.trace.example
-        if any(v.has_nan for v in (*self._a.values(of_a), *self._b.values(of_b))):
+        if not of_a or any(v.has_nan for v in (*self._a.values(of_a), *self._b.values(of_b))):
             return False
         # The examples may differ by a scaling that only one model does itself. Then some layer
         # still gets the same nonzero input in both.

@@ -61,7 +61,7 @@ def read(contents: Contents) -> Trace:
     if INDEX not in contents.tensors:
         raise UsageError(
             f"{contents.origin}: expected a trace, found no tensor {INDEX!r}. Make one with "
-            "weightpack.torch.trace, weightpack.keras.trace or weightpack.tf.trace."
+            "weightpack.trace, or with a framework's, such as weightpack.torch.trace."
         )
     text = contents.tensors[INDEX].read().tobytes()
     try:

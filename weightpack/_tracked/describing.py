@@ -15,6 +15,8 @@ from weightpack._restore.target import named_optimizers
 from weightpack._tracked import layers, naming, optimizers, running
 from weightpack._tracked.hooks import Hooks
 from weightpack._tracked.saveables import Saved, saved_in_graph
+from weightpack._core.contents import Contents
+from weightpack._tracked import running, tracing
 from weightpack._tracked.target import Live, Subject
 from weightpack._tracked.variables import (
     Variable,
@@ -261,3 +263,9 @@ def _belongs(note: Note, names: dict[str, str]) -> bool:
     if note.role != "state":
         return note.variable in names or (note.variable is None and note.address is not None)
     return note.optimizer is not None and (note.quantity or note.address) is not None
+
+
+def traced(model: Any, example: Any) -> Contents:
+    running.check_runnable(model)
+    live = describe(model, None)
+    return tracing.recorded(model, live.contents, live.lineages, example)

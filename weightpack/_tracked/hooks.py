@@ -85,6 +85,10 @@ class Hooks:
     def loads_itself(self) -> bool:
         return self._overrides("load_own_variables")
 
+    @property
+    def has_custom_loading(self) -> bool:
+        return self.loads_itself and not _is_keras(type(self.layer).load_own_variables)
+
     def load(self, variables: Mapping[str, Array], state: Mapping[str, Any]) -> None:
         if self.loads_itself and (variables or state.get("variables")):
             self.layer.load_own_variables(
@@ -101,8 +105,7 @@ class Hooks:
 
     def refresh(self, was_loaded_by_itself: bool) -> None:
         """Has the layer bring up to date whatever it derives from its variables."""
-        is_custom = self.loads_itself and not _is_keras(type(self.layer).load_own_variables)
-        if is_custom and not was_loaded_by_itself and not self.implied:
+        if self.has_custom_loading and not was_loaded_by_itself and not self.implied:
             store = {
                 key: np.array(as_tensor(value, key).array) for key, value in self._store().items()
             }

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from weightpack._core import threads
 from weightpack._core.contents import Contents
-from weightpack._core.errors import UsageError
+from weightpack._core.errors import UnsupportedError, UsageError
 from weightpack._core.flow import Flow
 from weightpack._core.running import Order, Run
 from weightpack._model.layers import Layer
 from weightpack._model.optimizers.state import POWERS
 from weightpack._restore.target import Changes, Facts, Need, Target
-from weightpack._tracked import optimizers, running, saveables, sessions, wiring
+from weightpack._tracked import optimizers, running, saveables, sessions, tracing, wiring
 from weightpack._tracked.flow import stated
 from weightpack._tracked.hooks import Hooks, checked_state
 from weightpack._tracked.saveables import Saved
@@ -90,6 +91,33 @@ class Live(Target):
     def run_order(self, example: Any) -> Run:
         running.run(self.subject.target, example, order := Order())
         return Run(order.of_weights(self.lineages), self.stated_flow())
+
+    def traced(self, example: Any, changes: Changes) -> Contents:
+        model, values = self.subject.target, changes.values
+        weights = {
+            name: variable
+            for name, variable in self.variables.items()
+            if name in values and self.contents.note(name).optimizer is None
+        }
+        if any(variable.session for variable in weights.values()):
+            raise UnsupportedError("a session does not say what its inputs and outputs are")
+        if not running.is_module(model) or not callable(model):
+            raise UnsupportedError(f"a {type(model).__name__} can't be called")
+        if self.unbuilt_layers:
+            raise UnsupportedError("a run would build layers of the model")
+        filled = [hooks for hooks, _, names in self.hooked if not weights.keys().isdisjoint(names)]
+        is_custom = any(hooks.has_custom_loading or hooks.implied for hooks in filled)
+        if is_custom or not values.keys().isdisjoint(self.saved):
+            raise UnsupportedError("the model loads state of its own, which can't be taken back")
+        with ExitStack() as undo:
+            for hooks in filled:
+                undo.callback(hooks.refresh, was_loaded_by_itself=False)
+            for name, variable in weights.items():
+                undo.callback(variable.assign, variable.compute())
+                variable.assign(values[name].read())
+            for hooks in filled:
+                hooks.refresh(was_loaded_by_itself=False)
+            return tracing.recorded(model, self.contents, self.lineages, example)
 
     def _keras_layers(self) -> list[tuple[Any, list[str]]]:
         return [(hooks.layer, names) for hooks, _, names in self.hooked]

@@ -1,22 +1,22 @@
 """Records what the layers of a Keras model or a `tf.Module` take and give."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from weightpack._core.contents import Contents
 from weightpack._traces.recording import Facts, Recorder
 from weightpack._tracked import running
-from weightpack._tracked.describing import describe
 from weightpack._tracked.variables import inherits
 from weightpack._tracked.walk import is_layer
 
 
-def traced(model: Any, example: Any) -> Contents:
-    running.check_runnable(model)
-    live = describe(model, None)
+def recorded(
+    model: Any, weights: Contents, lineages: Mapping[str, Sequence[Any]], example: Any
+) -> Contents:
     layers: dict[int, Any] = {}
     paths: dict[int, str] = {}
-    for name, lineage in live.lineages.items():
+    for name, lineage in lineages.items():
         for depth, layer in enumerate(lineage):
             layers[id(layer)] = layer
             inner = "/".join(name.split("/")[: depth - len(lineage)])
@@ -32,7 +32,7 @@ def traced(model: Any, example: Any) -> Contents:
             is_opaque=inherits(layer, "RNN", "Bidirectional", "TimeDistributed"),
         )
 
-    recorder = Recorder(live.contents, live.lineages, facts_of)
+    recorder = Recorder(weights, lineages, facts_of)
     with ExitStack() as undo:
         for layer in layers.values():
             _watch_activation(layer, recorder, undo)

@@ -13,7 +13,7 @@ from weightpack._restore.options import Extra, Globs, Matching, Options, Transfo
 from weightpack._restore.report import Report
 from weightpack._storage import PathLike, StorageOptions
 from weightpack._tracked.describing import describe
-from weightpack._tracked.tracing import traced
+from weightpack._tracked.describing import traced
 
 import_extra("keras", "keras")
 
@@ -63,6 +63,7 @@ def restore(
     transforms: Transforms | None = None,
     match: Matching = "auto",
     example: Any = None,
+    check: bool = True,
     graph: PathLike | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
@@ -90,6 +91,7 @@ def restore(
             also pairs the remaining layers by their kinds, shapes and order.
         example: An input to run the model on, which shows the order of its layers for "infer", and
             how it flattens and pads.
+        check: Whether to run the source's graph on `example` too, and refuse a model that differs.
         graph: A file with the source's graph, such as a `.meta`, if the source carries none.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 

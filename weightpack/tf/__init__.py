@@ -14,7 +14,7 @@ from weightpack._restore.report import Report
 from weightpack._restore.target import Target
 from weightpack._storage import PathLike, StorageOptions
 from weightpack._tracked.describing import describe
-from weightpack._tracked.tracing import traced
+from weightpack._tracked.describing import traced
 
 _tf1 = import_extra("tensorflow", "tf").compat.v1
 
@@ -68,6 +68,7 @@ def restore(
     transforms: Transforms | None = None,
     match: Matching = "auto",
     example: Any = None,
+    check: bool = True,
     graph: PathLike | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
@@ -97,6 +98,7 @@ def restore(
             also pairs the remaining layers by their kinds, shapes and order.
         example: An input to run the model on, which shows the order of its layers for "infer", and
             how it flattens and pads.
+        check: Whether to run the source's graph on `example` too, and refuse a model that differs.
         graph: A file with the source's graph, such as a `.meta`, if the source carries none.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 

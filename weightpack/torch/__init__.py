@@ -73,6 +73,7 @@ def restore(
     transforms: Transforms | None = None,
     match: Matching = "auto",
     example: Any = None,
+    check: bool = True,
     graph: PathLike | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
@@ -101,6 +102,7 @@ def restore(
             also pairs the remaining layers by their kinds, shapes and order.
         example: An input to run the model on, which shows the order of its layers for "infer", and
             how it flattens and pads.
+        check: Whether to run the source's graph on `example` too, and refuse a model that differs.
         graph: A file with the source's graph, such as a `.meta`, if the source carries none.
         storage_options: Settings for a URL's fsspec file system, such as credentials.
 
@@ -153,4 +155,4 @@ def trace(module: Any, example: Any) -> Archive:
         >>> wp.diff_traces(trace, trace).equal
         True
     """
-    return Archive(traced(module, example))
+    return Archive(traced(module, describe(module, None).contents, example))

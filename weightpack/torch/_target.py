@@ -18,7 +18,7 @@ from weightpack._core.arrays import as_tensor, to_torch
 from weightpack._core.contents import Contents, Note
 from weightpack._core.dtypes import Array
 from weightpack._core.errors import UnsupportedError, UsageError, some
-from weightpack._core.running import Run
+from weightpack._core.running import Run, trying_example
 from weightpack._core.tensor import Computed, InMemory, Tensor
 from weightpack._dialects.torch.groups import ADAM_WORDS, hyperparameters
 from weightpack._model.layers import Layer
@@ -28,7 +28,7 @@ from weightpack._model.optimizers.optimizer import Optimizer
 from weightpack._model.optimizers.settings import DECOUPLED
 from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Facts, Need, Target, named_optimizers
-from weightpack.torch import _layers, _observing, _optimizers, _running, _schedulers, _wiring
+from weightpack.torch import _layers, _observing, _optimizers, _running, _schedulers, _tracing, _wiring
 from weightpack.torch._distributed import Spread
 
 _OUTSIDE = "outside_the_module"
@@ -193,6 +193,28 @@ class Live(Target):
 
     def run_order(self, example: Any) -> Run:
         return _running.run_order(self.module, self.places, example)
+
+    def traced(self, example: Any, changes: Changes) -> Contents:
+        if self.spread.is_sharded:
+            raise UnsupportedError("the module is sharded")
+        values = {
+            name: trees.unpack(t.read(), name) if name in self.packed else to_torch(t.read())
+            for name, t in changes.values.items()
+            if name in self.state and not name.startswith(_OUTSIDE)
+        }
+        module = self.module
+        if self.flexible or not all(map(_loads_plainly, module.modules())):
+            try:  # only its own loading shows what it makes of the values
+                module = deepcopy(module)
+            except Exception as error:
+                raise UnsupportedError(f"the module can't be copied ({error!r:.100})") from error
+            with trying_example():
+                module.load_state_dict(module.state_dict() | values, strict=False)
+            values = {}
+        if _running.has_lazy_layers(module):
+            raise UnsupportedError("the module has lazy layers that get no weights")
+        with _tracing.holding(module, ((self.state[n], value) for n, value in values.items())):
+            return _tracing.traced(module, describe(module, None).contents, example)
 
     def wiring(self) -> Facts:
         return _wiring.by_tensor(self.module, self.layers, _wiring.stated)
