@@ -64,7 +64,7 @@ def test_a_right_port_passes_though_both_layouts_fit(source, end):
     assert "in the outputs" in str(report)
 
 
-@pytest.mark.parametrize("end", [nn.Sigmoid(), nn.Softmax(0), Apply(lambda x: 2 * x)])
+@pytest.mark.parametrize("end", [Apply(lambda x: x.abs()), nn.Softmax(0), Apply(lambda x: 2 * x)])
 def test_another_ending_is_refused(source, end):
     with pytest.raises(wp.RestoreError, match="layers agree and the outputs do not"):
         restore(source, port(end))
@@ -158,7 +158,9 @@ def training_graph():
     """Flat images from an iterator, with dropout and a loss."""
     data = tf.data.Dataset.from_tensor_slices((IMAGES.reshape(4, -1), [0, 1, 2, 0])).batch(2)
     x, labels = v1.data.make_one_shot_iterator(data).get_next()
-    x = tf.nn.conv2d(tf.reshape(x, (-1, 4, 4, 4)), v1.get_variable("c/kernel", (3, 3, 4, 5)), 1, "SAME")
+    x = tf.nn.conv2d(
+        tf.reshape(x, (-1, 4, 4, 4)), v1.get_variable("c/kernel", (3, 3, 4, 5)), 1, "SAME"
+    )
     x = v1.nn.dropout(tf.reduce_mean(tf.nn.relu(x), (1, 2)), v1.placeholder(tf.float32, (), "keep"))
     logits = x @ v1.get_variable("fc/kernel", (5, 3))
     loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)

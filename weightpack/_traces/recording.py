@@ -165,4 +165,3 @@ class Recorder(TraceWriter):
         if facts.is_attention:
             return replace(step, build="attention")
         return step if is_whole else replace(step, build="enclosing")
-

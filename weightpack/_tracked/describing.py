@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from weightpack._core.contents import Note
+from weightpack._core.contents import Contents, Note
 from weightpack._core.errors import UsageError, some
 from weightpack._dialects import tf1
 from weightpack._dialects.objects import VARIANT, Graph, Node
@@ -12,11 +12,9 @@ from weightpack._dialects.structure import Structure
 from weightpack._model.optimizers.families import ADAM
 from weightpack._model.optimizers.state import word_of
 from weightpack._restore.target import named_optimizers
-from weightpack._tracked import layers, naming, optimizers, running
+from weightpack._tracked import layers, naming, optimizers, running, tracing
 from weightpack._tracked.hooks import Hooks
 from weightpack._tracked.saveables import Saved, saved_in_graph
-from weightpack._core.contents import Contents
-from weightpack._tracked import running, tracing
 from weightpack._tracked.target import Live, Subject
 from weightpack._tracked.variables import (
     Variable,

@@ -12,8 +12,7 @@ from weightpack._restore import extras, pipeline
 from weightpack._restore.options import Extra, Globs, Matching, Options, Transforms
 from weightpack._restore.report import Report
 from weightpack._storage import PathLike, StorageOptions
-from weightpack._tracked.describing import describe
-from weightpack._tracked.describing import traced
+from weightpack._tracked.describing import describe, traced
 
 import_extra("keras", "keras")
 

@@ -13,8 +13,7 @@ from weightpack._restore.options import Extra, Globs, Matching, Options, Transfo
 from weightpack._restore.report import Report
 from weightpack._restore.target import Target
 from weightpack._storage import PathLike, StorageOptions
-from weightpack._tracked.describing import describe
-from weightpack._tracked.describing import traced
+from weightpack._tracked.describing import describe, traced
 
 _tf1 = import_extra("tensorflow", "tf").compat.v1
 

@@ -28,7 +28,15 @@ from weightpack._model.optimizers.optimizer import Optimizer
 from weightpack._model.optimizers.settings import DECOUPLED
 from weightpack._model.optimizers.state import group_name
 from weightpack._restore.target import Changes, Facts, Need, Target, named_optimizers
-from weightpack.torch import _layers, _observing, _optimizers, _running, _schedulers, _tracing, _wiring
+from weightpack.torch import (
+    _layers,
+    _observing,
+    _optimizers,
+    _running,
+    _schedulers,
+    _tracing,
+    _wiring,
+)
 from weightpack.torch._distributed import Spread
 
 _OUTSIDE = "outside_the_module"

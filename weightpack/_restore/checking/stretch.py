@@ -71,7 +71,7 @@ class Stretch:
         return map(list, filter(None, dict.fromkeys(map(tuple, found))))
 
     def extract(self, fed: Mapping[Edge, Op]) -> tuple[Extract, dict[Op, Op]]:
-        """The ops from these placeholders on, and the original of each op that a port may end at."""
+        """The ops from these placeholders on, and the original of each that a port may end at."""
         tail = [op for op in self.ops if op in self._tail]
         new = rewritten(
             [op[0] for op in tail], lambda op: None, lambda e: fed[e][0] if e in fed else e
