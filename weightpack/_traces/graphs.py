@@ -76,7 +76,8 @@ class GraphRecorder(TraceWriter):
         if op in self._layers.calls:
             self._add(op, inputs, outputs)
         elif op.type in ("Activation", "Softmax") and op.inputs[0].op in self._to_activate:
-            step, step.activation = self._to_activate.pop(op.inputs[0].op)
+            step, activation = self._to_activate.pop(op.inputs[0].op)
+            step.activation = activation
             step.outputs += self.keep(f"{step.outputs[0]}_activated", outputs)
 
     def _add(self, op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
