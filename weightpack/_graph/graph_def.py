@@ -38,6 +38,8 @@ _OUTPUT_NAMES = {
     "GRUBlockCell": "r u c h",
     "CudnnRNN": "output output_h output_c reserve_space host_reserved",
     "MaxPoolWithArgmax": "output argmax",
+    "ListDiff": "out idx",
+    "SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
     "SoftmaxCrossEntropyWithLogits": "loss backprop",
 }
 _NO_SIGNATURE = (

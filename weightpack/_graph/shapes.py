@@ -15,6 +15,8 @@ from weightpack._graph import windows
 from weightpack._graph.evaluating import MISFITS, attempt, is_small
 from weightpack._graph.evaluating.arithmetic import ELEMENTWISE
 from weightpack._graph.evaluating.movement import MEASURES
+from weightpack._graph.evaluating.products import einsum_shape
+from weightpack._graph.evaluating.selecting import SIZED_BY_VALUES
 from weightpack._graph.ops import Edge, Op, value_of
 
 FreeShape = tuple[int | None, ...]
@@ -22,7 +24,9 @@ FreeShape = tuple[int | None, ...]
 _TRIALS = ((3, 96), (5, 160))  # a batch, and any other size. Most networks halve theirs five times.
 _MOST_ELEMENTS = 1 << 27
 _SAME_SHAPE = """BatchNorm LayerNorm GroupNorm PRelu Softmax LogSoftmax BiasAdd LRN Cumsum Cumprod
-FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 ReverseSequence ReverseV2 MatrixBandPart Roll"""
+FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 ReverseSequence ReverseV2 MatrixBandPart Roll
+Real Imag FFT IFFT FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
+TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin"""
 _AS_INPUT = frozenset(_SAME_SHAPE.split())
 # The inputs whose values don't matter to the output's shape, where that is not just the first.
 _DATA_INPUTS = {
@@ -100,6 +104,8 @@ class Trial:
 
     def _moved(self, op: Op, shapes: list[Any], values: list[Any]) -> list[Shape | None]:
         """Runs the op on stand-ins for its data, which take no memory."""
+        if op.type in SIZED_BY_VALUES:
+            return []
         data = range(len(shapes))[_DATA_INPUTS.get(op.type, slice(1))]
         if any(shapes[n] is None or math.prod(shapes[n]) > _MOST_ELEMENTS for n in data):
             return []
@@ -131,15 +137,7 @@ def _matmul(op: Op, shapes: list[Any], values: list[Any]) -> list[Shape]:
 
 
 def _einsum(op: Op, shapes: list[Any], values: list[Any]) -> list[Shape]:
-    given, _, result = op.attributes["equation"].replace(" ", "").partition("->")
-    sizes: dict[str, Shape] = {}
-    for letters, shape in zip(given.replace("...", ".").split(","), shapes, strict=False):
-        rest = list(shape)
-        for at, letter in enumerate(letters):
-            count = len(rest) - (len(letters) - at - 1) if letter == "." else 1
-            own, rest = tuple(rest[:count]), rest[count:]
-            sizes[letter] = np.broadcast_shapes(sizes.get(letter, ()), own)
-    return [sum((sizes.get(letter, ()) for letter in result.replace("...", ".")), ())]
+    return [einsum_shape(op.attributes["equation"], shapes)]
 
 
 def _window(op: Op, shapes: list[Any], values: list[Any]) -> list[Shape]:
@@ -186,6 +184,14 @@ _RULES: dict[str, Callable[[Op, list[Any], list[Any]], Sequence[Shape | None]]] 
     **dict.fromkeys(("Einsum", "EinsumDense"), _einsum),
     **dict.fromkeys(("Convolution", "TransposedConvolution", "Pool"), _window),
     **dict.fromkeys(
-        ("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea"), _resize
+        (
+            "ResizeBilinear",
+            "ResizeNearestNeighbor",
+            "ResizeBicubic",
+            "ResizeArea",
+            "ScaleAndTranslate",
+        ),
+        _resize,
     ),
+    "CropAndResize": lambda op, shapes, values: [(shapes[1][0], *values[3], shapes[0][-1])],
 }

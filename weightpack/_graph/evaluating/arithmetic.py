@@ -1,6 +1,7 @@
 """Ops that work element by element, and those that reduce or accumulate along axes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ from weightpack._core import dtypes
 from weightpack._core.dtypes import Array
 from weightpack._graph import activations
 
+_LONGEST_NARROW_SUM = 1024
+_MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
+
 
 def _divide(a: Array, b: Array) -> Any:
     """Integers are divided as in C, toward zero."""
@@ -17,7 +21,21 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 def _cast(x: Array, *, DstT: str, SrcT: str = "", Truncate: bool = False) -> Array:
+    """With `Truncate`, a float loses its last bits, and is not rounded."""
+    lost = _MANTISSA_BITS.get(x.dtype.name, 0) - _MANTISSA_BITS.get(DstT, 64) if Truncate else 0
+    if lost > 0:
+        x = np.where(np.isnan(x), x, (x.view(f"i{x.itemsize}") >> lost << lost).view(x.dtype))
     return x.astype(dtypes.BY_NAME[DstT].numpy)
+
+
+def _comparison(function: np.ufunc, if_incompatible: bool) -> Callable[..., Any]:
+    def compare(a: Array, b: Array, *, incompatible_shape_error: bool = True) -> Any:
+        sizes = zip(a.shape[::-1], b.shape[::-1], strict=False)
+        if incompatible_shape_error or all(m == n or 1 in (m, n) for m, n in sizes):
+            return function(a, b)
+        return np.array(if_incompatible)
+
+    return compare
 
 
 def _select(condition: Array, a: Array, b: Array) -> Array:
@@ -41,7 +59,8 @@ _UNARY = {
     "Atanh": np.arctanh, "Floor": np.floor, "Ceil": np.ceil, "Round": np.round, "Rint": np.rint,
     "Reciprocal": np.reciprocal, "Inv": np.reciprocal, "IsNan": np.isnan, "IsInf": np.isinf,
     "IsFinite": np.isfinite, "LogicalNot": np.logical_not, "ZerosLike": np.zeros_like,
-    "OnesLike": np.ones_like, "Erf": activations.erf,
+    "OnesLike": np.ones_like, "Erf": activations.erf, "ComplexAbs": np.abs, "Angle": np.angle,
+    "Conj": np.conj,
 }  # fmt: skip
 _BINARY = {
     "Add": np.add, "AddV2": np.add, "Sub": np.subtract, "Mul": np.multiply, "Pow": np.power,
@@ -49,6 +68,7 @@ _BINARY = {
     "TruncateMod": np.fmod, "Maximum": np.maximum, "Minimum": np.minimum, "Atan2": np.arctan2,
     "Less": np.less, "LessEqual": np.less_equal, "Greater": np.greater,
     "GreaterEqual": np.greater_equal, "LogicalAnd": np.logical_and, "LogicalOr": np.logical_or,
+    "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
 }  # fmt: skip
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
@@ -59,9 +79,13 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Div": _divide,
     "DivNoNan": lambda a, b: np.where(b == 0, b, a / np.where(b == 0, np.ones_like(b), b)),
     "MulNoNan": lambda a, b: np.where(b == 0, b, a * b),
+    "Xdivy": lambda a, b: np.where(a == 0, a, a / b),
+    "Xlogy": lambda a, b: np.where(a == 0, a, a * np.log(b)),
+    "Xlog1py": lambda a, b: np.where(a == 0, a, a * np.log1p(b)),
+    "Complex": lambda a, b, *, Tout="complex64": np.asarray(a + 1j * b, Tout),
     "SquaredDifference": lambda a, b: np.square(a - b),
-    "Equal": lambda a, b, *, incompatible_shape_error=True: np.equal(a, b),
-    "NotEqual": lambda a, b, *, incompatible_shape_error=True: np.not_equal(a, b),
+    "Equal": _comparison(np.equal, False),
+    "NotEqual": _comparison(np.not_equal, True),
     "ClipByValue": lambda x, low, high: np.maximum(np.minimum(x, high), low),
     "AddN": lambda *terms: functools.reduce(np.add, terms),
     "SelectV2": lambda condition, a, b: np.where(condition, a, b),
@@ -72,10 +96,36 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 """The shape of each one's output is that of its inputs, broadcast."""
 
 
-def _reduction(function: Callable[..., Any], **options: Any) -> Callable[..., Array]:
+def _accumulator(x: Array, axes: tuple[int, ...]) -> Any:
+    """Along any axis but the last, NumPy adds one by one, and a long sum drifts in float32."""
+    is_long = math.prod(x.shape[axis] for axis in axes) > _LONGEST_NARROW_SUM
+    return np.float64 if is_long and x.dtype == np.float32 else None
+
+
+def total(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
+    return np.asarray(x.sum(axes, _accumulator(x, axes), keepdims=keepdims), x.dtype)
+
+
+def mean(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
+    return np.asarray(x.mean(axes, _accumulator(x, axes), keepdims=keepdims), x.dtype)
+
+
+def _extreme(function: Callable[..., Any], is_largest: bool) -> Callable[..., Any]:
+    """Of no elements, it is the other end of the dtype's range."""
+
+    def find(x: Array, axes: tuple[int, ...], keepdims: bool) -> Any:
+        low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)
+        if x.dtype.kind in "iu":
+            low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+        return function(x, axes, keepdims=keepdims, initial=low if is_largest else high)
+
+    return find
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Array]:
     def reduce(x: Array, axes: Array, *, keep_dims: bool = False) -> Array:
-        unique = tuple({int(axis) % max(x.ndim, 1) for axis in axes.flat}) if x.ndim else ()
-        return np.asarray(function(x, axis=unique, keepdims=keep_dims, **options)).astype(x.dtype)
+        unique = tuple({range(x.ndim)[axis] for axis in axes.flat}) if x.ndim else ()
+        return np.asarray(function(x, unique, keepdims=keep_dims)).astype(x.dtype, copy=False)
 
     return reduce
 
@@ -98,11 +148,11 @@ def _running(function: Callable[..., Array], start: int) -> Callable[..., Array]
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "Sum": _reduction(np.sum),
-    "Mean": _reduction(np.mean),
+    "Sum": _reduction(total),
+    "Mean": _reduction(mean),
     "Prod": _reduction(np.prod),
-    "Max": _reduction(np.max),
-    "Min": _reduction(np.min),
+    "Max": _reduction(_extreme(np.max, is_largest=True)),
+    "Min": _reduction(_extreme(np.min, is_largest=False)),
     "All": _reduction(np.all),
     "Any": _reduction(np.any),
     "ArgMax": _position(np.argmax),
@@ -110,4 +160,9 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Cumsum": _running(np.cumsum, 0),
     "Cumprod": _running(np.cumprod, 1),
 }
-ROWS = {**ELEMENTWISE, **REDUCTIONS, "Select": _select}
+ROWS = {
+    **ELEMENTWISE,
+    **REDUCTIONS,
+    "Select": _select,
+    "L2Loss": lambda x: total(np.square(x).ravel(), (0,)) / x.dtype.type(2),
+}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from weightpack._core import limits
+from weightpack._core import dtypes, limits
 from weightpack._core.dtypes import Array
 
 
@@ -61,6 +61,8 @@ def _slice(x: Array, begin: Array, size: Array) -> Array:
 
 def _split_by_sizes(x: Array, sizes: Array, axis: Array, *, num_split: int = 0) -> list[Array]:
     rest = x.shape[axis.item()] - int(sizes[sizes >= 0].sum())
+    if rest < 0 or (sizes < 0).sum() > 1 or (rest and sizes.min() >= 0):
+        raise ValueError(f"it splits an axis into the sizes {_sizes(sizes)}")
     return np.split(x, np.cumsum(np.where(sizes < 0, rest, sizes))[:-1], axis.item())
 
 
@@ -81,6 +83,13 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return np.asarray(start + np.arange(count, dtype=start.dtype) * delta)
 
 
+def check_indices(indices: Array, count: int) -> None:
+    """NumPy would count a negative one from the end."""
+    if indices.size and (indices.min() < 0 or indices.max() >= count):
+        found = indices.min() if indices.min() < 0 else indices.max()
+        raise IndexError(f"the index {found} is not among the {count} that it has")
+
+
 def gather(
     x: Array,
     indices: Array,
@@ -92,20 +101,39 @@ def gather(
     batch = batch_dims + indices.ndim * (batch_dims < 0)
     axis = batch if axis is None else axis.item() % x.ndim
     bounded([*x.shape[:axis], *indices.shape[batch:], *x.shape[axis + 1 :]])
-    if indices.size and (indices.min() < 0 or indices.max() >= x.shape[axis]):
-        found = indices.min() if indices.min() < 0 else indices.max()
-        raise IndexError(f"the index {found} is not among the {x.shape[axis]} that it has")
+    check_indices(indices, x.shape[axis])
     if not batch:
         return np.asarray(np.take(x, indices, axis))
     rows = [np.take(x[at], indices[at], axis - batch) for at in np.ndindex(x.shape[:batch])]
     return np.stack(rows).reshape(x.shape[:batch] + rows[0].shape)
 
 
+def valid_among(indices: Array, shape: Sequence[int], policy: str) -> Any:
+    """Which rows of indices are inside the shape. Any other is an error, unless ignored."""
+    if policy != "IGNORE":
+        for axis in range(indices.shape[-1]):
+            check_indices(indices[..., axis], shape[axis])
+    return ((indices >= 0) & (indices < shape[: indices.shape[-1]])).all(-1)
+
+
 def _gather_nd(x: Array, indices: Array, *, bad_indices_policy: str = "") -> Array:
-    bounded([*indices.shape[:-1], *x.shape[indices.shape[-1] :]])
-    if (indices < 0).any():
-        raise IndexError(f"the index {indices.min()} is negative")
-    return np.asarray(x[tuple(np.moveaxis(indices, -1, 0))])
+    y = np.zeros(bounded([*indices.shape[:-1], *x.shape[indices.shape[-1] :]]), x.dtype)
+    is_valid = valid_among(indices, x.shape, bad_indices_policy)
+    y[is_valid] = x[tuple(indices[is_valid].T)]
+    return y
+
+
+def _joined(join: Callable[..., Array], items: Sequence[Array], axis: int) -> Array:
+    bounded([sum(map(np.size, items))])
+    return join(items, axis)
+
+
+def _bitcast(x: Array, *, type: str) -> Array:
+    """A wider type takes up the last axis, and a narrower one adds an axis."""
+    dtype = dtypes.BY_NAME[type].numpy
+    if dtype.itemsize > x.itemsize:
+        return np.ascontiguousarray(x).view(dtype).squeeze(-1)
+    return (x if dtype.itemsize == x.itemsize else x[..., None]).view(dtype)
 
 
 def _one_hot(indices: Array, depth: Array, on: Array, off: Array, *, axis: int = -1) -> Array:
@@ -172,21 +200,11 @@ MEASURES: dict[str, Callable[..., Any]] = {
 }
 """These look only at their input's shape."""
 
-GROWING = frozenset(
-    (
-        "Fill",
-        "Tile",
-        "Range",
-        "Pad",
-        "PadV2",
-        "MirrorPad",
-        "BroadcastTo",
-        "OneHot",
-        "SpaceToBatchND",
-        "LinSpace",
-        "Split",
-    )
-)
+_GROWING = """Fill Tile Range Pad PadV2 MirrorPad BroadcastTo OneHot SpaceToBatchND LinSpace Split
+SpaceToBatch MatrixDiagV2 MatrixDiagV3 RFFT IRFFT ScatterNd SparseToDense
+UnsortedSegmentSum ScaleAndTranslate CropAndResize ResizeNearestNeighbor
+ResizeBilinear ResizeBicubic ResizeArea"""
+GROWING = frozenset(_GROWING.split())
 """The numbers that these take say how large their output is."""
 
 ROWS: dict[str, Callable[..., Any]] = {
@@ -196,10 +214,10 @@ ROWS: dict[str, Callable[..., Any]] = {
     "Transpose": lambda x, order: x.transpose(_sizes(order)),
     "ExpandDims": lambda x, axis: np.expand_dims(x, axis.item()),
     "Squeeze": lambda x, *, squeeze_dims=(): x.squeeze(tuple(squeeze_dims or ()) or None),
-    "Pack": lambda *items, axis=0: np.stack(items, axis),
+    "Pack": lambda *items, axis=0: _joined(np.stack, items, axis),
     "Unpack": lambda x, *, num=0, axis=0: list(np.moveaxis(x, axis, 0)),
-    "Concat": lambda axis, *items: np.concatenate(items, axis.item()),
-    "ConcatV2": lambda *items: np.concatenate(items[:-1], items[-1].item()),
+    "Concat": lambda axis, *items: _joined(np.concatenate, items, axis.item()),
+    "ConcatV2": lambda *items: _joined(np.concatenate, items[:-1], items[-1].item()),
     "Split": lambda axis, x, *, num_split: np.split(x, bounded([num_split])[0], axis.item()),
     "SplitV": _split_by_sizes,
     "Slice": _slice,
@@ -225,6 +243,9 @@ ROWS: dict[str, Callable[..., Any]] = {
     "SpaceToDepth": _space_to_depth,
     "SpaceToBatchND": _space_to_batch,
     "BatchToSpaceND": _batch_to_space,
+    "SpaceToBatch": lambda x, pads, *, block_size: _space_to_batch(x, np.full(2, block_size), pads),
+    "BatchToSpace": lambda x, cuts, *, block_size: _batch_to_space(x, np.full(2, block_size), cuts),
+    "Bitcast": _bitcast,
     "MatrixBandPart": _band,
     "InvertPermutation": lambda x: np.argsort(x).astype(x.dtype),
 }

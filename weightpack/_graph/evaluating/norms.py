@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from weightpack._core.dtypes import Array, Shape
+from weightpack._graph.evaluating.arithmetic import mean
+from weightpack._graph.evaluating.movement import bounded, check_indices
 
 
 def softmax(x: Array, *, axis: int | tuple[int, ...] = -1) -> Array:
@@ -16,6 +18,18 @@ def softmax(x: Array, *, axis: int | tuple[int, ...] = -1) -> Array:
 def _log_softmax(x: Array, *, axis: int | tuple[int, ...] = -1) -> Array:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
+
+
+def _cross_entropy(logits: Array, labels: Array) -> list[Array]:
+    """The loss, and its gradient."""
+    bounded(np.broadcast_shapes(logits.shape, labels.shape))
+    return [-(labels * _log_softmax(logits)).sum(-1), softmax(logits) - labels]
+
+
+def _sparse_cross_entropy(logits: Array, labels: Array) -> list[Array]:
+    check_indices(labels, logits.shape[1])
+    loss = -np.take_along_axis(_log_softmax(logits), labels[:, None], 1)[:, 0]
+    return [loss, softmax(logits) - (labels[:, None] == np.arange(logits.shape[1]))]
 
 
 def _along(axis: int, x: Array) -> Shape:
@@ -29,8 +43,8 @@ def _affine(y: Array, gamma: Array | None, beta: Array | None, shape: Shape | No
 
 
 def _standardized(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
-    centered = x - x.mean(axes, keepdims=True)
-    return np.asarray(centered / np.sqrt(np.square(centered).mean(axes, keepdims=True) + epsilon))
+    centered = x - mean(x, axes, keepdims=True)
+    return np.asarray(centered / np.sqrt(mean(np.square(centered), axes, keepdims=True) + epsilon))
 
 
 def _batch_norm(
@@ -54,8 +68,8 @@ def _fused_batch_norm(
     x: Array,
     gamma: Array,
     beta: Array,
-    mean: Array,
-    variance: Array,
+    moving_mean: Array,
+    moving_variance: Array,
     *,
     epsilon: float = 1e-4,
     data_format: str = "NHWC",
@@ -65,7 +79,7 @@ def _fused_batch_norm(
     """One that stays in training has no moving statistics, as in an instance norm."""
     axis = 1 if data_format.startswith("NC") else x.ndim - 1
     if not is_training:
-        return _batch_norm(x, mean, variance, gamma, beta, axis=axis, epsilon=epsilon)
+        return _batch_norm(x, moving_mean, moving_variance, gamma, beta, axis=axis, epsilon=epsilon)
     others = tuple(each for each in range(x.ndim) if each != axis)
     return _affine(_standardized(x, others, epsilon), gamma, beta, _along(axis, x))
 
@@ -104,7 +118,7 @@ def _group_norm(
 def _local_response(
     x: Array, *, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5
 ) -> Array:
-    channels = np.arange(x.shape[-1])
+    channels = np.arange(bounded(x.shape[-1:] * 2)[0])
     neighbors = (abs(channels - channels[:, None]) <= depth_radius).astype(x.dtype)
     return np.asarray(x / (bias + alpha * (np.square(x) @ neighbors)) ** beta)
 
@@ -112,6 +126,8 @@ def _local_response(
 ROWS: dict[str, Callable[..., Any]] = {
     "Softmax": softmax,
     "LogSoftmax": _log_softmax,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "SparseSoftmaxCrossEntropyWithLogits": _sparse_cross_entropy,
     "BatchNorm": _batch_norm,
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _fused_batch_norm),
     "LayerNorm": _layer_norm,

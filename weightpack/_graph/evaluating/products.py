@@ -1,12 +1,13 @@
 """Matrix products, and the layers that are made of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from weightpack._core.dtypes import Array
+from weightpack._core import dtypes
+from weightpack._core.dtypes import Array, Shape
 from weightpack._graph.evaluating.movement import bounded, gather
 from weightpack._graph.evaluating.norms import softmax
 
@@ -21,7 +22,10 @@ def _matmul(
     transpose_b: bool = False,
     adj_x: bool = False,
     adj_y: bool = False,
+    Tout: str = "",
 ) -> Array:
+    if Tout and a.dtype.kind in "iu":  # narrow integers are summed in wider ones
+        a, b = (each.astype(dtypes.BY_NAME[Tout].numpy) for each in (a, b))
     a = a.swapaxes(-1, -2) if transpose_a or adj_x else a
     b = b.swapaxes(-1, -2) if transpose_b or adj_y else b
     bounded([*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]])
@@ -35,7 +39,20 @@ def _dense(x: Array, kernel: Array, bias: Array | None = None, *, transpose_b: b
     return y if bias is None else np.add(y, bias, out=y)
 
 
+def einsum_shape(equation: str, shapes: Sequence[Shape]) -> Shape:
+    given, _, result = equation.replace(" ", "").partition("->")
+    sizes: dict[str, Shape] = {}
+    for letters, shape in zip(given.replace("...", ".").split(","), shapes, strict=False):
+        rest = list(shape)
+        for at, letter in enumerate(letters):
+            count = len(rest) - (len(letters) - at - 1) if letter == "." else 1
+            own, rest = tuple(rest[:count]), rest[count:]
+            sizes[letter] = np.broadcast_shapes(sizes.get(letter, ()), own)
+    return sum((sizes.get(letter, ()) for letter in result.replace("...", ".")), ())
+
+
 def _einsum(*operands: Array, equation: str) -> Array:
+    bounded(einsum_shape(equation, [each.shape for each in operands]))
     return np.asarray(np.einsum(equation, *operands, optimize=True))
 
 

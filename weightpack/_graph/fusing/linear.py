@@ -52,6 +52,14 @@ def _pool(op: Op) -> Op:
     )
 
 
+def _pool_by_inputs(op: Op) -> Replacement:
+    x, size, strides = op.inputs
+    if value_of(size) is None or value_of(strides) is None:
+        return None
+    window = {"ksize": value_of(size).tolist(), "strides": value_of(strides).tolist()}
+    return _pool(Op(op.type, op.name, [x], op.attributes | window))
+
+
 def _padded(op: Op) -> Replacement:
     """Zeros that are added just before a convolution are its padding."""
     pad = op.named["x"].op
@@ -133,6 +141,7 @@ def _dense(op: Op) -> Replacement:
     if kernel.op.type == "Transpose" and value_of(kernel.op.inputs[1]).tolist() == [1, 0]:
         kernel, is_turned = kernel.op.inputs[0], not is_turned
     is_plain = not (op.attributes.get("transpose_a") or op.attributes.get("adj_x"))
+    is_plain &= op.attributes.get("Ta") == op.attributes.get("Tout")
     if not is_plain or kernel.op.type != "Weight" or len(kernel.op.attributes["shape"]) != 2:
         return None
     return compound("Dense", op.name, {"x": x, "kernel": kernel}, transpose_b=is_turned)
@@ -255,6 +264,7 @@ RULES = (
     ("Conv2D Conv3D DepthwiseConv2dNative", _convolution),
     ("Conv2DBackpropInput Conv3DBackpropInputV2", _transposed_convolution),
     ("MaxPool MaxPool3D AvgPool AvgPool3D", _pool),
+    ("MaxPoolV2", _pool_by_inputs),
     ("Convolution", _padded),
     ("Squeeze", _one_dimensional),
     ("BatchToSpaceND", _dilated),

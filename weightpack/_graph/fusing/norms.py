@@ -46,6 +46,15 @@ def _fused(op: Op) -> Replacement:
     return [norm[0], *statistics.values()]
 
 
+def _global(op: Op) -> Op:
+    """The batch norm of TensorFlow's first year."""
+    x, mean, variance, beta, gamma = op.inputs
+    parts = {"gamma": gamma if op.attributes["scale_after_normalization"] else None, "beta": beta}
+    inputs = {"x": x, **parts, "moving_mean": mean, "moving_variance": variance}
+    epsilon = op.attributes["variance_epsilon"]
+    return compound("BatchNorm", op.name, inputs, axis=-1, epsilon=epsilon)
+
+
 def _unless_all(edge: Edge, neutral: float) -> Edge | None:
     value = value_of(edge)
     return None if value is not None and (value == neutral).all() else edge
@@ -233,6 +242,7 @@ def _by_batch_norm(op: Op, normalized: Edge, part: Edge) -> Op | None:
 
 RULES = (
     ("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", _fused),
+    ("BatchNormWithGlobalNormalization", _global),
     ("Mul RealDiv Div", _centered_first),
     ("Add AddV2", _centered_last),
     ("Mul Add AddV2", _affine),

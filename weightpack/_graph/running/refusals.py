@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from weightpack._core.errors import UnsupportedError, UsageError, in_lines, some
-from weightpack._graph.evaluating import ROWS, attributes_of
+from weightpack._graph.evaluating import ROWS, unhandled
 from weightpack._graph.evaluating.movement import MEASURES
 from weightpack._graph.ops import Op, consumers_of, in_order
 from weightpack._graph.running import naming, own_ends
@@ -19,11 +19,6 @@ _NEVER = {
     "it runs Python": re.compile(r".*PyFunc.*"),
     "it touches a file": re.compile(r"(Read|Write|Matching)Files?|(Save|Restore).*|.*Reader.*"),
 }
-# These say only of which types the inputs are and how many, or how a GPU is to go about it.
-_WITHOUT_EFFECT = re.compile(
-    r"[TUNM]|T[a-zI]\w*|Index|_output_shapes|(index|shape|element|axis)_d?type|dtype"
-    r"|use_cudnn_on_gpu|grad_[abxy]"
-)
 _MOST_NAMED = 30
 
 
@@ -35,8 +30,7 @@ def problem_of(op: Op) -> str | None:
     if op.type not in ROWS:
         reasons = (f" ({why})" for why, pattern in _NEVER.items() if pattern.fullmatch(op.type))
         return op.type + next(reasons, "")
-    handled = attributes_of(op.type)
-    others = [k for k in op.attributes if k not in handled and not _WITHOUT_EFFECT.fullmatch(k)]
+    others = unhandled(op)
     return f"{op.type} with the attribute {some(others)}" if others else None
 
 
