@@ -1,5 +1,7 @@
 """Restores into JAX that run the model on an example."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -79,3 +81,45 @@ def test_a_tree_that_cannot_be_run_names_the_way_out():
     params = {"w": np.ones(2)}
     with pytest.raises(wp.UsageError, match=r"apply=model\.apply"):
         wp.jax.restore(params, params, example=X)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_right_port_is_checked(original, form):
+    target, apply, _ = port(form, nn.relu)
+    assert restore(original[0], target, apply=apply)[2].checked < 1e-5
+
+
+@pytest.mark.parametrize("form", ["nnx", "variables"])
+def test_a_wrong_port_is_refused_at_its_layer(original, form):
+    target, apply, run = port(form, nn.gelu)
+    before = run(target)
+    with pytest.raises(wp.RestoreError, match="first at '(stem|body)'"):
+        restore(original[0], target, apply=apply)
+    np.testing.assert_array_equal(run(target), before)
+    assert restore(original[0], target, apply=apply, check=False)[2].checked is None
+
+
+@pytest.mark.parametrize("hidden", ["all layers", "the last"])
+def test_layers_that_show_no_values_are_checked_by_the_outputs(original, hidden):
+    def layer(params, name, x):
+        return x @ params[name]["kernel"] + params[name]["bias"]
+
+    class Rematerialized(nn.Module):
+        activation: object
+
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Dense(4, name="body")(nn.relu(nn.Dense(4, name="stem")(x)))
+            return nn.remat(nn.Dense)(4, name="top")(self.activation(x))
+
+    def apply(activation, params, x):
+        if hidden == "the last":
+            return Rematerialized(activation).apply({"params": params}, x)
+        x = layer(params, "body", nn.relu(layer(params, "stem", x)))
+        return layer(params, "top", activation(x))
+
+    path, params = original[0], port("params", nn.relu)[0]
+    rename = {"dense": "stem", "dense_1": "body", "dense_2": "top"}
+    assert restore(path, params, rename=rename, apply=partial(apply, nn.tanh))[2].checked < 1e-5
+    with pytest.raises(wp.RestoreError, match="differs"):
+        restore(path, params, rename=rename, apply=partial(apply, nn.relu))
