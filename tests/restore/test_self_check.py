@@ -195,3 +195,44 @@ def test_the_report_says_why_nothing_was_compared(source, tmp_path):
     report = wp.torch.restore(port().state_dict(), port(), example=PLANES)
     assert report.checked is None
     assert "no graph" in str(report)
+
+
+def test_a_deep_transformer_passes_and_a_lost_shortcut_does_not(tmp_path):
+    x = inputs = keras.Input((4, 4))
+    for n in range(12):
+        x = L.LayerNormalization(epsilon=1e-5, name=f"norm_{n}")(
+            x + L.MultiHeadAttention(2, 2, name=f"attention_{n}")(x, x)
+        )
+    source = saved(tmp_path, keras.Model(inputs, x))
+
+    class Block(nn.Module):
+        def __init__(self, has_shortcut):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+            self.norm, self.has_shortcut = nn.LayerNorm(4), has_shortcut
+
+        def forward(self, x):
+            return self.norm(x * self.has_shortcut + self.attention(x, x, x)[0])
+
+    assert restore(source, nn.Sequential(*map(Block, [True] * 12)), PLANES[0]).checked < 1e-4
+    with pytest.raises(wp.RestoreError, match=r"first at '1\.(attention|norm)'"):
+        restore(source, nn.Sequential(*(Block(n != 1) for n in range(12))), PLANES[0])
+
+
+def test_a_tf_module_is_checked(tmp_path):
+    layers = [L.Dense(5, "tanh", use_bias=False, name="a"), L.Dense(2, use_bias=False, name="b")]
+    source = saved(tmp_path, keras.Sequential([keras.Input((4,)), *layers]))
+
+    class Net(tf.Module):
+        def __init__(self, activation):
+            self.activation = activation
+            self.first, self.second = tf.Variable(tf.zeros((4, 5))), tf.Variable(tf.zeros((5, 2)))
+
+        def __call__(self, x):
+            return self.activation(x @ self.first) @ self.second
+
+    options = {"rename": {"a/kernel": "first", "b/kernel": "second"}, "example": ROWS}
+    assert wp.tf.restore(source, Net(tf.tanh), **options).checked < 1e-5
+    with pytest.raises(wp.RestoreError, match="differs from"):
+        wp.tf.restore(source, wrong := Net(tf.nn.relu), **options)
+    assert not wrong.first.numpy().any()

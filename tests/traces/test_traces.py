@@ -17,6 +17,7 @@ IMAGES = np.random.default_rng(0).normal(size=(2, 8, 8, 3))
 PLANES = IMAGES.transpose(0, 3, 1, 2)
 WORDS = np.random.default_rng(0).normal(size=(2, 5, 8))
 MEND = {"fc1.weight": lambda w: w.reshape(16, 4, -1).transpose(2, 1, 0).reshape(-1, 64)}
+UNORDERED = {"fc1.weight": lambda w: w.T}
 
 
 def randomized(model):
@@ -65,9 +66,12 @@ def ported(model, rename=None, transforms=MEND, epsilon=1e-3, **changes):
         fc3=nn.Linear(6, 6),
         end=nn.Identity(),
     )
-    module = nn.Sequential(parts | changes)
+    module = nn.Sequential(parts)
     wp.torch.restore(wp.tf.capture(model), module, rename=rename, transforms=transforms)
-    module.norm.eps = epsilon
+    module.norm.eps = epsilon  # only now, since a restore would refuse these mistakes
+    for name, layer in changes.items():
+        layer.load_state_dict(parts[name].state_dict())
+        setattr(module, name, layer)
     return module
 
 
@@ -111,7 +115,8 @@ def test_another_precision(model, original, dtype):
 def test_the_report_says_which_model_is_the_port(model, original):
     module = nn.Sequential(*ported(model))
     names = {"conv1": "0", "norm": "1", "conv2": "4", "fc1": "7", "fc2": "10", "fc3": "12"}
-    report = wp.torch.restore(wp.keras.capture(model), module, rename=names)
+    unordered = {"7.weight": lambda w: w.T}
+    report = wp.torch.restore(wp.keras.capture(model), module, rename=names, transforms=unordered)
     trace = wp.torch.trace(module, PLANES)
     assert_part(original, trace, "7", "fc1", "transforms={'7.weight'", report=report)
 
@@ -131,7 +136,7 @@ def test_keras_2():
         ({"act1": nn.SiLU()}, "conv2", "between 'norm' and it"),
         ({"act3": nn.GELU()}, "fc2", "The activation of 'fc1' is relu"),
         ({"pad": nn.Identity(), "conv2": nn.Conv2d(4, 4, 3, 2, 1)}, "conv2", "its padding"),
-        ({"transforms": None}, "fc1", "transforms="),
+        ({"transforms": UNORDERED}, "fc1", "transforms="),
         ({"rename": {"fc2": "fc3", "fc3": "fc2"}}, "fc2", "swapped"),
         ({"end": nn.Softmax(1)}, None, "the outputs do not"),
     ],
@@ -151,7 +156,7 @@ def test_the_printed_transform_mends_a_flatten(model, original):
     def printed(result):
         return eval(str(result).rpartition("transforms=")[2])
 
-    module = ported(model, transforms=None)
+    module = ported(model, transforms=UNORDERED)
     trace = wp.torch.trace(module, PLANES)
     mended = ported(model, transforms=printed(wp.diff_traces(original, trace)))
     assert_agree(original, wp.torch.trace(mended, PLANES))
