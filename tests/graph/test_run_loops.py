@@ -185,14 +185,6 @@ def test_a_module_with_several_signatures(tmp_path):
     assert_same(wp.run(tmp_path, {"b:x": X}, outputs="b:y")["b:y"], X - 1.5)
 
 
-def test_a_module_without_a_signature_is_refused(tmp_path):
-    tf.saved_model.save(Module(), tmp_path, signatures={})
-    with pytest.raises(wp.UnsupportedError, match="saved without a signature"):
-        wp.run(tmp_path, X)
-    with wp.open(tmp_path) as archive:
-        assert not archive.layers
-
-
 @pytest.mark.parametrize("order", ["read, write", "write, read", "call, read", "loop"])
 def test_a_variable_that_the_model_changes(order, tmp_path):
     module = tf.Module()

@@ -10,12 +10,12 @@ import numpy as np
 from weightpack._core import limits
 from weightpack._core.contents import Contents
 from weightpack._core.dtypes import STRING
-from weightpack._core.errors import DamagedError, damaged
+from weightpack._core.errors import DamagedError, UsageError, damaged, in_lines
 from weightpack._core.graphs import CarriedGraph
 from weightpack._core.tensor import unpack_strings
 from weightpack._formats.foreign.tensorflow import graph_messages, messages, tensor_proto
 from weightpack._formats.foreign.tensorflow.messages import text
-from weightpack._graph import control_flow, variables
+from weightpack._graph import control_flow, root_call, variables
 from weightpack._graph.evaluating import ROWS
 from weightpack._graph.ops import Edge, Graph, Op, constant, in_order
 
@@ -42,10 +42,6 @@ _OUTPUT_NAMES = {
     "SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
     "SoftmaxCrossEntropyWithLogits": "loss backprop",
 }
-_NO_SIGNATURE = (
-    "a model that was saved without a signature (load it in TensorFlow, and save it again with "
-    "tf.saved_model.save(model, path, signatures=...))"
-)
 _ONE_VALUE = ("float_val", "int_val", "int64_val", "bool_val", "double_val")
 
 
@@ -57,27 +53,38 @@ def read(carried: CarriedGraph, contents: Contents) -> Graph:
     }
     reader = _Reader(meta.graph_def, carried.origin, names)
     top = reader.instantiate(meta.graph_def.node, "", "", {}, depth=0)
+    graph = Graph(carried.origin, reader.ops)
+    named = {text(e.key): e.value for e in meta.signature_def if not e.key.startswith(b"__")}
+    if not named and meta.object_graph_def:
+        call = root_call.find(meta.object_graph_def, top, carried.origin)
+        if isinstance(call, root_call.RootCall):
+            graph.inputs, graph.outputs = call.inputs, reader.spell_out(call)
+        else:
+            graph.why_no_outputs = call
     control_flow.make_functional(reader.ops.values(), reader.controls)
     in_order(reader.ops.values())  # refuses a cycle
     variables.bind(reader.ops, names, contents, _trainable(meta))
     variables.refuse_changed(reader.sequels())
-    graph = Graph(carried.origin, reader.ops)
 
     def tensors_of(entries: Any) -> dict[str, Edge]:
         dense = sorted((text(e.key), text(e.value.name)) for e in entries if e.value.name)
         return {key: reader.edge(name, top) for key, name in dense}
 
-    named = {text(e.key): e.value for e in meta.signature_def if not e.key.startswith(b"__")}
     if serving := _serving_signature(named):
         graph.inputs, graph.outputs = tensors_of(serving.inputs), tensors_of(serving.outputs)
-    for name, signature in named.items() if len(named) > 1 else ():
+    choices: list[str] = []
+    for name, signature in sorted(named.items()) if len(named) > 1 else ():
         with suppress(DamagedError):  # a graph that was cut down may keep its old signatures
-            ends = tensors_of(signature.inputs) | tensors_of(signature.outputs)
-            graph.aliases |= {f"{name}:{key}": edge for key, edge in ends.items()}
-    if not named and "saver_filename" in top and carried.form == "saved_model":
-        x = Op("Placeholder", "input", [], {"dtype": "float32", "shape": None})[0]
-        graph.inputs = {"input": x}
-        graph.outputs = {"output": Op("Unsupported", "__call__", [x], {"what": _NO_SIGNATURE})[0]}
+            inputs, outputs = tensors_of(signature.inputs), tensors_of(signature.outputs)
+            graph.aliases |= {f"{name}:{key}": edge for key, edge in (inputs | outputs).items()}
+            choices += (f"{name}:{key}" for key in outputs)
+    if choices and not serving:
+        graph.why_no_outputs = in_lines(
+            UsageError,
+            f"{carried.origin} has several signatures, and none is the default. Choose with "
+            "outputs= or --output among:",
+            *(f"  {choice!r}" for choice in choices),
+        )
     return graph
 
 
@@ -138,6 +145,14 @@ class _Reader:
             if depth:
                 self._spans[op] = slice(first, len(self.ops))
         return scope
+
+    def spell_out(self, call: root_call.RootCall) -> dict[str, Edge]:
+        """Adds the ops of a call that the graph itself does not make, and gives its outputs."""
+        arguments = [*call.inputs.values(), *call.bound]
+        for edge in arguments:
+            self._add(edge.op)
+        results = self._call(call.function, "__call__", arguments, depth=0)
+        return dict(zip(call.outputs, results, strict=True))
 
     def sequels(self) -> Iterator[tuple[list[Op], list[Op]]]:
         """Ops in a function, and others that wait for them. A loop's body follows itself."""

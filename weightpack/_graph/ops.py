@@ -48,7 +48,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightpack._core.errors import damaged
+from weightpack._core.errors import WeightpackError, damaged
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -104,6 +104,8 @@ class Graph:
     """The model's own, in order, where the file says which they are."""
     aliases: dict[str, Edge] = field(default_factory=dict)
     """Further names of tensors, such as those of Keras's layers."""
+    why_no_outputs: WeightpackError | None = None
+    """What a run that names no outputs raises, where a guess would be wrong."""
 
 
 def compound(type: str, name: str, inputs: Mapping[str, Edge | None], **attributes: Any) -> Op:

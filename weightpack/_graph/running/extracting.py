@@ -33,6 +33,8 @@ def extract(
     graph: Graph, given: Mapping[str, Array | None], outputs: Sequence[str] | None
 ) -> Extract:
     """`given` has an example of each input, or None where there is none."""
+    if not outputs and graph.why_no_outputs:
+        raise graph.why_no_outputs
     fed, inputs = {}, {}
     for name, example in given.items():
         edge = edge_called(graph, name, graph.inputs)

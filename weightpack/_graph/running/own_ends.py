@@ -28,6 +28,8 @@ def sources_in(ops: Iterable[Op], outputs: Iterable[Edge] = ()) -> list[Edge]:
 def own_inputs(graph: Graph, outputs: Sequence[str] | None) -> list[str]:
     """The inputs that these outputs need, or else the model's own: labels are none of them."""
     asked = [edge_called(graph, name, graph.outputs) for name in outputs or ()]
+    if not asked and graph.why_no_outputs:
+        raise graph.why_no_outputs
     ends = asked or forward.ends_of(graph)
     new = simplified(ends)
     made = [new(edge) or edge for edge in ends]

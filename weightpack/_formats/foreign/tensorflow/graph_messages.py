@@ -42,8 +42,29 @@ _MESSAGES = {
     "7 version int32",
     "MetaInfo": "4 tags bytes*",
     "MetaGraph": "1 meta_info_def MetaInfo, 2 graph_def Graph, 4 collection_def CollectionEntry*, "
-    "3 saver_def Saver, 5 signature_def SignatureEntry*",
+    "3 saver_def Saver, 5 signature_def SignatureEntry*, 7 object_graph_def bytes",
     "SavedModel": "2 meta_graphs MetaGraph*",
+    # The objects of a TF2 SavedModel. They are never in text, so some names are shorter.
+    "TensorSpec": "2 shape Shape, 3 dtype int32",
+    "Pair": "1 key bytes, 2 value Structure",
+    "Items": "1 values Structure*",
+    "Dict": "1 pairs Pair*",
+    "NamedTuple": "2 pairs Pair*",
+    "Structure": "1 none_value bytes, 11 float64_value double, 12 int64_value sint64, "
+    "13 string_value bytes, 14 bool_value bool, 33 tensor_spec_value TensorSpec, "
+    "51 list_value Items, 52 tuple_value Items, 53 dict_value Dict, "
+    "54 named_tuple_value NamedTuple",
+    "Trace": "2 bound_inputs int32*, 3 input_signature Structure, 4 output_signature Structure",
+    "TraceEntry": "1 key bytes, 2 value Trace",
+    "FunctionSpec": "1 fullargspec Structure, 2 is_method bool",
+    "SavedFunction": "1 concrete_functions bytes*, 2 function_spec FunctionSpec",
+    "SavedTrace": "1 name bytes",
+    "SavedVariable": "1 dtype int32, 2 shape Shape, 6 name bytes",
+    "SavedConstant": "1 operation bytes",
+    "Child": "1 node_id int32, 2 local_name bytes",
+    "SavedObject": "1 children Child*, 6 function SavedFunction, 7 variable SavedVariable, "
+    "8 bare_concrete_function SavedTrace, 9 constant SavedConstant",
+    "SavedObjects": "1 nodes SavedObject*, 2 concrete_functions TraceEntry*",
 }
 _TYPES = (
     "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32 "
@@ -75,6 +96,15 @@ def meta_graph(form: GraphForm, data: bytes, where: object) -> Any:
         in_order = sorted(found.meta_graphs, key=lambda m: b"serve" not in m.meta_info_def.tags)
         return in_order[0] if in_order else new("MetaGraph")
     return found if form == "meta_graph" else new("MetaGraph", graph_def=found)
+
+
+def objects(object_graph_def: bytes, where: object) -> Any:
+    from google.protobuf import message
+
+    try:
+        return _classes()["SavedObjects"].FromString(object_graph_def)
+    except message.DecodeError as error:
+        raise damaged(where, f"expected a SavedModel's objects ({error!s:.100})") from None
 
 
 @cache
