@@ -30,6 +30,8 @@ def own_inputs(graph: Graph, outputs: Sequence[str] | None) -> list[str]:
     asked = [edge_called(graph, name, graph.outputs) for name in outputs or ()]
     if not asked and graph.why_no_outputs:
         raise graph.why_no_outputs
+    if not asked and graph.outputs and len(graph.inputs) == 1:
+        return list(graph.inputs)
     ends = asked or forward.ends_of(graph)
     new = simplified(ends)
     made = [new(edge) or edge for edge in ends]
