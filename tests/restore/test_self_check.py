@@ -192,6 +192,8 @@ def test_the_report_says_why_nothing_was_compared(source, tmp_path):
     report = restore(custom, nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 2)), ROWS)
     assert report.checked is None
     assert "Lambda" in str(report)
+    report = restore(source, port()[:4], np.tile(PLANES, 2))
+    assert "(4, 4, 4, 8)], and it takes [(None, 4, 4, 4)]" in str(report)
     report = wp.torch.restore(port().state_dict(), port(), example=PLANES)
     assert report.checked is None
     assert "no graph" in str(report)

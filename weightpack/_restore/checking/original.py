@@ -42,10 +42,11 @@ def runs(stretch: Stretch, source: Contents, example: Sequence[Array]) -> Iterat
                 if (count := count + 1) == _MOST_RUNS:
                     return
     if not count:
-        wanted = {e.name: stretch.layers.shapes.of(e) for e in next(stretch.starts(), [])}
+        known = (list(map(stretch.layers.shapes.of, start)) for start in stretch.starts())
+        wanted = next((f", and it takes {each}" for each in known if all(each)), "")
         found = [array.shape for array in example]
-        misfit = UsageError(f"its inputs are {wanted}, and the example has the shapes {found}")
-        raise next(iter(problems), misfit)
+        cause = "".join(f" {problem}" for problem in problems[:1])
+        raise UsageError(f"the example has the shapes {found}{wanted}.{cause}")
 
 
 def _run(stretch: Stretch, source: Contents, given: dict[Edge, Array]) -> Original:
