@@ -74,8 +74,8 @@ _BINARY = {
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: _unary(function) for name, function in _UNARY.items()},  # type: ignore[arg-type]
     **{name: _binary(function) for name, function in _BINARY.items()},
-    "Rsqrt": lambda x: 1 / np.sqrt(x),
-    "Erfc": lambda x: 1 - activations.erf(x),
+    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+    "Erfc": lambda x: np.subtract(1, activations.erf(x), dtype=x.dtype),
     "Div": _divide,
     "DivNoNan": lambda a, b: np.where(b == 0, b, a / np.where(b == 0, np.ones_like(b), b)),
     "MulNoNan": lambda a, b: np.where(b == 0, b, a * b),

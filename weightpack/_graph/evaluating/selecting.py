@@ -33,8 +33,9 @@ def _where(x: Array) -> Array:
 
 def _unique(x: Array, *, out_idx: str = "int32") -> list[Array]:
     """In the order in which they first appear."""
-    _, firsts, places = np.unique(x, return_index=True, return_inverse=True, equal_nan=False)
-    return [x[np.sort(firsts)], firsts.argsort().argsort()[places].astype(out_idx)]
+    seen: dict[Any, int] = {}
+    places = [seen.setdefault(each, len(seen)) for each in x.tolist()]
+    return [np.array(list(seen), x.dtype), np.array(places, out_idx)]
 
 
 def _difference(x: Array, others: Array, *, out_idx: str = "int32") -> list[Array]:
