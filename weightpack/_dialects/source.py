@@ -36,6 +36,8 @@ _CLASS_NAME = re.compile(
     r"conv\dd_transpose|deconvolution2d|(layer|group|instance)_normalization"
     r"|(Layer|Group|Instance)Norm"
 )
+# Keras 1's `W_o` is a gate's kernel, and anyone else's is that of an output layer.
+_USUAL_WORDS = {word for word in PART_WORDS if not re.fullmatch("[WUb]_.", word)}
 _CELL = re.compile(r"(?i)cell(_\d+)?/|(lstm|gru|rnn)(_\d+)?/(kernel|recurrent_kernel|weights)")
 _TORCH_WORD = re.compile(r"(\w+_)?weight(_\w+)?")
 _TF_WORD = re.compile(r"(\w+_)?(kernel|weights)|[wW]")
@@ -172,11 +174,11 @@ class Source(Model):
                 part = next(p for p, n in info.tensors.items() if n == self.stored_name(name))
                 members.setdefault(info.name, {})[part] = word
         shown = [words for name, words in members.items() if name is not None]
-        if not shown or (len(shown) == 1 and PART_WORDS.issuperset(shown[0].values())):
+        if not shown or (len(shown) == 1 and _USUAL_WORDS.issuperset(shown[0].values())):
             return [scope]
         layers = []
         for owner, words in members.items():
-            is_usual = owner is None or PART_WORDS.issuperset(words.values())
+            is_usual = owner is None or _USUAL_WORDS.issuperset(words.values())
             layer = scope.narrowed({word: word for word in words.values()} if is_usual else words)
             own = f"{scope.path}/{next(iter(words.values()))}".lstrip("/")
             keeps_path = owner is None or len(members) == 1
