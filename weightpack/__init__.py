@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from weightpack import tensorboard as tensorboard
     from weightpack import tf as tf
     from weightpack import torch as torch
+    from weightpack._port.porting import port
     from weightpack._restore.report import Report, RestoreError
     from weightpack._running import run
     from weightpack._runs.interrupts import deferred_interrupt
@@ -80,6 +81,7 @@ __all__ = [
     "load",
     "names",
     "open",
+    "port",
     "run",
     "save",
     "trace",
@@ -94,6 +96,7 @@ _ON_DEMAND = {
     "TraceDiff": "_traces.comparison",
     "deferred_interrupt": "_runs.interrupts",
     "diff_traces": "_traces.comparison",
+    "port": "_port.porting",
     "run": "_running",
     "trace": "_traces.graphs",
 }

@@ -40,7 +40,7 @@ def weightpack() -> None:
 for command in (
     *(writing.convert, writing.average),
     *(inspecting.ls, inspecting.show, inspecting.verify, inspecting.diff),
-    running.run,
+    *(running.run, running.port),
     *(runs.prune, runs.projector, runs.summaries),
 ):
     weightpack.add_command(command)

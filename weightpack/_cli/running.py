@@ -1,6 +1,8 @@
 """The commands that use a model's graph."""
 
 import os
+import shlex
+import warnings
 from typing import Any
 
 import click
@@ -69,6 +71,68 @@ def run(
         output.say(f"{name}  {value.dtype} {value.shape}")
         if save is None:
             output.paragraph(*np.array2string(value, threshold=_SHOWN_VALUES).splitlines())
+
+
+@click.command()
+@click.argument("source")
+@click.argument("folder")
+@click.option(
+    "--input",
+    "inputs",
+    metavar="NAME[=FILE.npy]",
+    multiple=True,
+    help="A tensor that the model is to take, and an example of it.",
+)
+@_outputs
+@options.graph
+@options.force
+@options.storage
+def port(
+    source: str,
+    folder: str,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    graph: str | None,
+    force: bool,
+    storage_options: StorageOptions,
+) -> None:
+    """Write the model that SOURCE carries as PyTorch code, with its weights, and check it.
+
+    FOLDER gets model.py and weights.safetensors. If PyTorch is installed, the written model is run
+    beside the original, and nothing is written unless they agree.
+
+    \b
+    Examples:
+      weightpack port model.keras ported/
+      weightpack port speech.pb ported/ --input Mfcc=features.npy --output logits
+    """
+    from weightpack._port import porting
+
+    pairs = [item.partition("=")[::2] for item in inputs]
+    example: Any = {name: _array(path, storage_options) for name, path in pairs if path}
+    if inputs and all(os.path.isfile(item) for item in inputs):  # as `run` takes them
+        pairs, example = [], _arrays(inputs, storage_options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is unchecked")
+        error = porting.port(
+            source,
+            folder,
+            example=example or None,
+            inputs=[name for name, _ in pairs] or None,
+            outputs=outputs or None,
+            graph=graph,
+            overwrite=force,
+            storage_options=storage_options,
+        )
+    output.say(f"Wrote {os.path.join(folder, porting.MODEL)}, and its weights beside it.")
+    if error is not None:
+        output.say(f"Checked against the original: the largest error is {error:.1e}.")
+        return
+    given = [source, folder, *(f"--input={each}" for each in inputs)]
+    given += [*(f"--output={each}" for each in outputs), *[f"--graph={graph}"] * bool(graph)]
+    output.say("It is unchecked, since PyTorch is not installed. To check it, run:")
+    again = shlex.join(each if "://" not in each else "URL" for each in given)  # it may be signed
+    output.say(f"  pip install 'weightpack[torch]' && weightpack port {again} --force")
 
 
 def _arrays(given: tuple[str, ...], storage_options: StorageOptions) -> Any:
