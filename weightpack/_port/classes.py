@@ -111,7 +111,7 @@ def _parameter(name: str, is_output: bool, taken: Sequence[str]) -> str:
 
 def _multiple(slot: Sequence[Setting], chosen: Iterable[tuple[str, Sequence[Setting]]]) -> str:
     """A width as a multiple of one that is an argument already."""
-    for name, other in chosen if _WIDTH.search(slot[0].name) else ():
+    for name, other in chosen if _WIDTH.search(slot[0].name) or slot[0].name == "groups" else ():
         pairs = [(ours.value, theirs.value) for ours, theirs in zip(slot, other, strict=True)]
         if _WIDTH.search(name) and all(type(n) is int and n > 0 for pair in pairs for n in pair):
             factor = max(pairs[0]) // min(pairs[0])

@@ -13,6 +13,7 @@ from weightpack._port.expressions import INDENT, filled
 from weightpack._port.steps import MODULE_LIST, Block, Module, Setting, Step, Var
 
 _LONGEST_EXPRESSION = 68
+_BRIEF = 3  # lines, as for the input of a residual branch
 _USUAL_NAME = "x" * 5
 _PLAIN_NAMES = ("x", "y", "z")
 _ANY_INPUT = re.compile(
@@ -66,7 +67,7 @@ def written(
         for var in ended - set(step.inputs[1:] if is_loop else ()):
             del alive[names[var]]
         for var in step.results:
-            is_brief = last.get(var) == at + 1 and len(step.results) == 1
+            is_brief = last.get(var, at) <= at + _BRIEF and len(step.results) == 1
             names[var] = _name(var, statement, attributes, is_brief, alive) if var in last else "_"
             alive[names[var]] = var
         made = [names[var] for var in step.results]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from weightpack._port import repeats
 from weightpack._port.signatures import Signatures, by_class
@@ -25,8 +26,19 @@ class _Prefix(str):
     __slots__ = ()
 
 
-def grouped(flat: Block, is_compact: bool) -> Block:
-    """If it `is_compact`, only what repeats is a submodule, and more blocks are stacked."""
+class Style(NamedTuple):
+    is_compact: bool
+    """Only what repeats is a submodule, and any blocks in a row are stacked."""
+    nests: bool
+    """What repeats inside of shared classes becomes a class too."""
+
+
+STYLES = (Style(False, False), Style(True, False), Style(True, True))
+"""Each is shorter than the one before, and a little harder to read."""
+
+
+def grouped(flat: Block, style: Style) -> Block:
+    is_compact, nests = style
     for module in flat.modules:
         module.path = _with_prefix(module.path)
     root = Block(
@@ -36,7 +48,7 @@ def grouped(flat: Block, is_compact: bool) -> Block:
     _by_scope(root)
     _dissolve_single(root, is_compact)
     for most_live in repeats.ROUNDS:
-        while found := repeats.best(by_class(root), most_live):
+        while found := repeats.best([c for c in by_class(root) if nests or not c[1:]], most_live):
             for blocks, spans in found:
                 for block in blocks:
                     _fold(block, spans)

@@ -15,6 +15,8 @@ training type xpu share_memory state_dict load_state_dict zero_grad weights_file
 _METHOD = re.compile(r"(register|named|get|set)_.*")
 _GLOBALS = {"self", "torch", "nn", "load", "load_file", "l", "block", *dir(builtins)}
 _NO_NAME = re.compile(r"(variable|const|placeholder|vars|weight)?[_\d]*")
+_CLASS_NAME = re.compile(r"(conv[123]d|\w+_normalization|dense|alpha|[a-z])")
+"""Says no more than a layer's kind does."""
 _LONGEST = 28
 
 
@@ -61,7 +63,8 @@ def attributes(blocks: Sequence[Block], kinds: Sequence[str], taken: Iterable[st
         shared = "_".join(w for w in words[0] if all(w in other for other in words))
         choices = (set(names), set(map(stem, names)), {shared})
         name = next((min(each) for each in choices if len(each) == 1), "")
-        name = name if name[:1].isalpha() else kind
+        is_automatic = len(blocks) > 1 and _CLASS_NAME.fullmatch(name)
+        name = name if name[:1].isalpha() and not is_automatic else kind
         is_reserved = keyword.iskeyword(name) or name in _MODULE_ATTRIBUTES.split()
         wanted.append(f"{name}_layer" if is_reserved or _METHOD.fullmatch(name) else name)
     return distinct(wanted, taken)

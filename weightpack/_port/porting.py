@@ -29,6 +29,7 @@ from weightpack._storage import Location, PathLike, StorageOptions, locate
 
 MODEL = "model.py"
 _SHORT = 150  # lines. A longer model is written again, more compactly.
+_WORTH_IT = 1.25  # times as short as the plainer style
 
 
 @public
@@ -158,14 +159,14 @@ def _shortest(
     takes = " and ".join(str(trials.shape(op[0])) for op in program.extract.inputs.values())
     gives = " and ".join(str(trials.shape(edge)) for edge in program.extract.outputs.values())
     about = [f"Takes {takes}, and gives {gives}."]
-    choices = []
-    for is_compact in (False, True):
-        classes = Classes(grouping.grouped(flat, is_compact))
+    choices: list[tuple[float, str, Classes]] = []
+    for style in grouping.STYLES:
+        classes = Classes(grouping.grouped(flat, style))
         code = printing.module_text(classes, f"A PyTorch port of {name[-50:]}.", about, is_double)
-        choices.append((code, classes))
         if code.count("\n") <= _SHORT:
-            break
-    return min(choices, key=lambda choice: choice[0].count("\n"))
+            return code, classes
+        choices.append((code.count("\n") * _WORTH_IT ** len(choices), code, classes))
+    return min(choices, key=lambda choice: choice[0])[1:]
 
 
 def _weights(

@@ -207,7 +207,7 @@ class Writer:
             axes = [x.order.index(axis) for axis in order]
             swapped = tuple(n for n, axis in enumerate(axes) if axis != n)
             call = f"transpose{swapped}" if len(swapped) == 2 else f"permute{tuple(axes)}"
-            outside: dict[str, Any] = {"path": (), "op": None} if x.var in self.inputs else {}
+            outside: dict[str, Any] = {"path": (), "op": None} if not self._layers else {}
             self._turned[x.var, order] = self.emit(f"$0.{call}", x.var, **outside)
         return self._turned.get((x.var, order), x.var)
 

@@ -181,7 +181,7 @@ def _dropout(writer: Writer, op: Op) -> Tensor:
     elif shared:
         index = ", ".join(":1" if axis in shared else ":" for axis in order)
         template = f"$0 * $m(torch.ones_like($0[{index}]))"
-    settings = [Setting("dropout", DROPOUT if rate is None else rate)]
+    settings = [Setting("dropout", DROPOUT if rate is None else round(rate, 6))]
     module = Module(constructor, "dropout", path_in(op.layer), settings)
     return Tensor(writer.emit(template, var, module=module, follows=True), order)
 
