@@ -1,6 +1,7 @@
 """Runs the original on inputs of two sizes, which shows each tensor's dtype and its free sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -97,11 +98,19 @@ class Trials:
         for shapes in self._other_shapes(tried[0]):
             if shapes not in tried:
                 tried.append(shapes)
-                try:
-                    return self._run({n: _resized(x, shapes[n]) for n, x in first.inputs.items()})
-                except WeightpackError:
-                    continue
+                with suppress(WeightpackError):
+                    found = self._run({n: _resized(x, shapes[n]) for n, x in first.inputs.items()})
+                    if self._channels(found) == self._channels(first):
+                        return found
         return None
+
+    def _channels(self, trial: Trial) -> list[int]:
+        """Given more channels, a convolution would not fail: it would take them as groups."""
+        return [
+            trial.shapes[op.inputs[0]][1 if op.attributes["channels_first"] else -1]
+            for op in self._program.extract.ops
+            if op.type == "Convolution" and op[0] in trial.shapes
+        ]
 
     def _other_shapes(self, shapes: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
         """Those that change the most come first. If all axes grew alike, two could be confused."""
@@ -111,11 +120,12 @@ class Trials:
             lambda size, axis: max(1, size // 2),
             lambda size, axis: size,
         )
-        for frees_batch, change in product((True, False), changes):
+        for frees_batch, change, keeps_last in product((True, False), changes, (False, True)):
             made = {}
             for name, shape in shapes.items():
                 stated = self._placeholders[name].attributes["shape"] or (None,) * len(shape)
                 batch = [_BATCH + (size == _BATCH) if frees_batch else size for size in shape[:1]]
+                stated = (*stated[:-1], shape[-1]) if keeps_last and len(shape) > 2 else stated
                 rest = (stated[axis] or change(shape[axis], axis) for axis in range(1, len(shape)))
                 made[name] = (*batch, *rest)
             yield made
