@@ -28,7 +28,7 @@ def translated(extract: Extract, trials: Trials) -> Block:
             var = writer.emit(f"$0.{'long' if dtype.kind in 'iu' else 'float'}()", var, path=())
         writer.held[op[0]] = Tensor(var, in_place(writer.rank(op[0])))
     for writer.op in extract.ops:
-        if writer.op.type not in ("Placeholder", "Weight"):
+        if writer.op.type not in ("Placeholder", "Weight") and writer.op[0] not in writer.held:
             _write(writer, writer.op)
     first = len(writer.steps)
     results = [_result(writer, edge) for edge in outputs]

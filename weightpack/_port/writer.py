@@ -111,6 +111,7 @@ def axes_text(axes: Sequence[int]) -> str:
 class Writer:
     def __init__(self, ops: Sequence[Op], outputs: Sequence[Edge], trials: Trials) -> None:
         self.trials, self.op = trials, ops[0]
+        self.ops = ops
         self.steps: list[Step] = []
         self.held: dict[Edge, Held] = {}
         self.inputs: list[Var] = []

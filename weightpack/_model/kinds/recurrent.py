@@ -37,9 +37,9 @@ _TORCH = {
     "bias": "bias_ih",
     "recurrent_bias": "bias_hh",
 }
-_TORCH_LSTM = {**_TORCH, "projection": "weight_hr"}
+TORCH_LSTM = {**_TORCH, "projection": "weight_hr"}
 _KERAS1 = {"kernel": "W", "recurrent_kernel": "U", "bias": "b"}
-_GRU_IN_TORCH = (1, 0, 2)
+GRU_IN_TORCH = (1, 0, 2)
 _LSTM_IN_TF1 = (0, 2, 1, 3)
 
 
@@ -60,7 +60,7 @@ def _to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
 def _refused(parts: Parts, why: str) -> Parts:
     """Refuses every part, even those the source lacks, so the report gives each its cause."""
     some = next(filter(None, parts.values()), ABSENT)
-    return Parts({part: (parts[part] or some).refused(why) for part in _TORCH_LSTM})
+    return Parts({part: (parts[part] or some).refused(why) for part in TORCH_LSTM})
 
 
 def _of_plain_lstm(step: Step, parts: Parts, settings: Settings) -> Mapping[str, Value]:
@@ -116,12 +116,12 @@ def _gru_to_keras(parts: Parts, settings: Settings) -> dict[str, Value]:
 
 def _gru_from_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
     turned = Parts({**parts, **_transposed(parts, settings)})
-    return {part: turned[part].reordered(_GRU_IN_TORCH) for part in _TORCH}
+    return {part: turned[part].reordered(GRU_IN_TORCH) for part in _TORCH}
 
 
 def _gru_to_torch(parts: Parts, settings: Settings) -> dict[str, Value]:
     parts = _with_same_reset(parts, settings)
-    ordered = Parts({part: parts[part].reordered(_GRU_IN_TORCH) for part in _TORCH})
+    ordered = Parts({part: parts[part].reordered(GRU_IN_TORCH) for part in _TORCH})
     return {**ordered, **_transposed(ordered, settings)}
 
 
@@ -207,7 +207,7 @@ CONVERSIONS = (
     ),
     Conversion("lstm", ("tf",), _TF1_LSTM, _lstm_from_tf1, partial(_of_plain_lstm, _lstm_to_tf1)),
     _keras1("lstm", "ifco"),
-    Conversion("lstm", ("torch",), _TORCH_LSTM, _transposed, partial(_of_plain_lstm, _to_torch)),
+    Conversion("lstm", ("torch",), TORCH_LSTM, _transposed, partial(_of_plain_lstm, _to_torch)),
     Conversion("gru", ("tf",), _KERAS, _gru_from_keras, _gru_to_keras, _has_two_kernels),
     Conversion("gru", ("tf",), _TF1_GRU, _gru_from_tf1),
     _keras1("gru", "zrh"),
