@@ -114,7 +114,7 @@ def _module(writer: Writer, layers: Sequence[_Layer]) -> Module:
 
 def _is_same(a: Edge | None, b: Edge | None, depth: int = 8) -> bool:
     """Whether they are one tensor, or are computed in the same way."""
-    if a == b or not (a and b and depth):
+    if a == b or not (a and b and depth) or a.op.type == "Dropout":
         return a == b
     if (a.op.type, a.port, len(a.op.inputs)) != (b.op.type, b.port, len(b.op.inputs)):
         return False
@@ -181,6 +181,16 @@ def _initial(writer: Writer, op: Op, role: str, x: Var, size: int) -> Var:
     return state if is_whole else writer.emit("$0.expand(len($1), -1)", state, x)
 
 
+def _stacked(writer: Writer, states: Sequence[Var], hint: str) -> Var:
+    """With an axis of directions first. An encoder's last state has that already."""
+    if states[1:]:
+        return writer.emit("torch.stack([$0, $1])", *states, hint=hint)
+    for step in writer.steps:
+        if step.results == states and step.template == "$0.squeeze(0)":
+            return step.inputs[0]
+    return writer.emit("$0[None]", *states, hint=hint)
+
+
 def _called(
     writer: Writer, ops: Sequence[Op], x: Var, mask: Var | None
 ) -> tuple[Var, list[list[Var]]]:
@@ -194,8 +204,7 @@ def _called(
     if any(role in op.named for op in ops for role in _STATES):
         for role, size in zip(_STATES, layer.state_sizes, strict=False):
             given = [_initial(writer, op, role, x, size) for op in ops]
-            stacked = "torch.stack([$0, $1])" if ops[1:] else "$0[None]"
-            initial.append(writer.emit(stacked, *given) if layer.is_built_in else given[0])
+            initial.append(_stacked(writer, given, role[-1]) if layer.is_built_in else given[0])
     masks = [mask] if mask else []
     state = ", ".join(f"${1 + len(masks) + n}" for n in range(len(initial)))
     state = f"({state})" if layer.is_built_in and initial[1:] else state
@@ -209,7 +218,8 @@ def _called(
         var.hint = hint
     if not layer.is_built_in:
         return y, [last]
-    return y, [[writer.emit(f"$0[{n}]", var) for var in last] for n in range(len(ops))]
+    picks = {"$0[0]": "_forward", "$0[1]": "_backward"} if ops[1:] else {"$0.squeeze(0)": ""}
+    return y, [[writer.emit(pick, v, hint=v.hint + picks[pick]) for v in last] for pick in picks]
 
 
 def _repeats_outputs(op: Op) -> bool:
