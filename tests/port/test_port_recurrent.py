@@ -47,7 +47,10 @@ def test_a_tagger_has_one_bidirectional_module(keras, form, tmp_path):
     layers, ids = keras.layers, keras.Input((None,), dtype="int32")
     x = layers.Embedding(6, 3, mask_zero=True)(ids)
     x = layers.Bidirectional(layers.LSTM(4, return_sequences=True))(x)
-    model = randomized(keras.Model(ids, layers.TimeDistributed(layers.Dense(2))(x)))
+    # Traced with a free length, Keras 3's TimeDistributed takes the batch size for the length.
+    is_traced_wrong = form == "SavedModel" and hasattr(keras, "ops")
+    tags = layers.Dense(2) if is_traced_wrong else layers.TimeDistributed(layers.Dense(2))
+    model = randomized(keras.Model(ids, tags(x)))
     source = saved(model, tmp_path) if form == "keras" else tmp_path / "exported"
     if form == "SavedModel":
         model.export(str(source))
@@ -118,7 +121,10 @@ def pair(cells, x, lengths, cell="LSTMCell"):
 
 
 TF1_GRAPHS = {
-    "stacked": (stacked, ["LSTM", "LSTM", "PeepholeLSTMCell", "CustomLSTMCell", "ResetBeforeGRUCell"]),
+    "stacked": (
+        stacked,
+        ["LSTM", "LSTM", "PeepholeLSTMCell", "CustomLSTMCell", "ResetBeforeGRUCell"],
+    ),
     "pair": (pair, ["LSTM"]),
     "pair of GRUs": (lambda *given: pair(*given, "GRUCell"), ["ResetBeforeGRUCell"] * 2),
 }
@@ -139,6 +145,16 @@ def test_tf1_cells_with_lengths(name, tmp_path):
     names = {"inputs": ["x", "lengths"], "outputs": [y.name for y in outputs]}
     port = checked(source, tmp_path, [X, LENGTHS], wanted, **names)
     assert [type(each).__name__ for each in recurrent_modules(port)] == kinds
+
+
+def test_sequences_are_reversed_up_to_their_lengths(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder("float32", (None, None, 3), "x")
+        lengths = v1.placeholder("int32", (None,), "lengths")
+        y = tf.reverse_sequence(tf.transpose(x, [2, 1, 0]), lengths, 1, 2, name="y")
+        wanted = session.run(y, {x: X, lengths: LENGTHS})
+        source = tf.io.write_graph(session.graph, str(tmp_path), "model.pb", as_text=False)
+    checked(source, tmp_path, [X, LENGTHS], wanted, inputs=["x", "lengths"], outputs="y")
 
 
 def test_slots_get_the_order_of_gates_but_no_forget_bias():

@@ -77,6 +77,9 @@ def filled(template: str, operands: Sequence[str]) -> str:
 def wrapped(line: str, depth: int) -> list[str]:
     """A long line is broken in its last brackets, with an item to a line if one won't do."""
     margin = INDENT * depth
+    is_tuple = line.startswith("return ") and any(each == "," for _, each in _outside(line))
+    if is_tuple and len(margin + line) > WIDTH:
+        line = f"return ({line.removeprefix('return ')})"
     brackets = [at for at, character in _outside(line) if character in "([])"]
     pairs = [(a, b) for a, b in zip(brackets[::2], brackets[1::2], strict=True) if b > a + 1]
     if len(margin + line) <= WIDTH or not pairs:

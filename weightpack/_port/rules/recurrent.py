@@ -39,7 +39,7 @@ class _Layer:
         )
         self.activation = self.facts.get("activation", "tanh")
         self.gate = self.facts.get("recurrent_activation") or "sigmoid"
-        self.clip = literal(self.facts.get("cell_clip")) or None
+        self.clip = literal(np.float32(self.facts.get("cell_clip") or 0)) or None
         self.resets_after = bool(self.facts.get("reset_after")) or "bias_hh" in self.recipes
         self.projection = self.width if "weight_hr" in self.recipes else 0
         self.state_sizes = (self.width, self.units)[: 1 + (self.cell == "lstm")]
