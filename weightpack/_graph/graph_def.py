@@ -15,7 +15,7 @@ from weightpack._core.graphs import CarriedGraph
 from weightpack._core.tensor import unpack_strings
 from weightpack._formats.foreign.tensorflow import graph_messages, messages, tensor_proto
 from weightpack._formats.foreign.tensorflow.messages import text
-from weightpack._graph import control_flow, root_call, variables
+from weightpack._graph import control_flow, rates, root_call, variables
 from weightpack._graph.evaluating import ROWS
 from weightpack._graph.ops import Edge, Graph, Op, constant, in_order
 
@@ -45,7 +45,8 @@ _OUTPUT_NAMES = {
 _ONE_VALUE = ("float_val", "int_val", "int64_val", "bool_val", "double_val")
 
 
-def read(carried: CarriedGraph, contents: Contents) -> Graph:
+def read(carried: CarriedGraph, contents: Contents, for_training: bool = False) -> Graph:
+    """`for_training` takes a SavedModel's `__call__` with training on, in place of a signature."""
     meta = graph_messages.meta_graph(carried.form, carried.read(), carried.origin)
     tensors = {carried.renamed.get(name, name): name for name in carried.renamed}
     names = {name: name for name in contents.tensors if name not in tensors} | {
@@ -53,10 +54,11 @@ def read(carried: CarriedGraph, contents: Contents) -> Graph:
     }
     reader = _Reader(meta.graph_def, carried.origin, names)
     top = reader.instantiate(meta.graph_def.node, "", "", {}, depth=0)
-    graph = Graph(carried.origin, reader.ops)
+    graph = Graph(carried.origin, reader.ops, has_objects=bool(meta.object_graph_def))
     named = {text(e.key): e.value for e in meta.signature_def if not e.key.startswith(b"__")}
+    named = {} if for_training else named
     if not named and meta.object_graph_def:
-        call = root_call.find(meta.object_graph_def, top, carried.origin)
+        call = root_call.find(meta.object_graph_def, top, carried.origin, for_training)
         if isinstance(call, root_call.RootCall):
             graph.inputs, graph.outputs = call.inputs, reader.spell_out(call)
         else:
@@ -64,6 +66,7 @@ def read(carried: CarriedGraph, contents: Contents) -> Graph:
     control_flow.make_functional(reader.ops.values(), reader.controls)
     in_order(reader.ops.values())  # refuses a cycle
     variables.bind(reader.ops, names, contents, _trainable(meta))
+    rates.note(reader.ops.values())
     variables.refuse_changed(reader.sequels())
 
     def tensors_of(entries: Any) -> dict[str, Edge]:

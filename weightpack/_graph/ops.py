@@ -106,6 +106,8 @@ class Graph:
     """Further names of tensors, such as those of Keras's layers."""
     why_no_outputs: WeightpackError | None = None
     """What a run that names no outputs raises, where a guess would be wrong."""
+    has_objects: bool = False
+    """Whether it is a TF2 SavedModel's, whose objects have further functions."""
 
 
 def compound(type: str, name: str, inputs: Mapping[str, Edge | None], **attributes: Any) -> Op:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from weightpack._core import plain_json
 from weightpack._core.contents import Contents
@@ -14,19 +15,26 @@ _WAY_OUT = "Name the right one with graph=, or leave it out with weightpack.edit
 
 def read(contents: Contents) -> Graph | None:
     """None if the source carries no graph. A subclassed Keras model's configuration is none."""
-    carried, about = contents.graph, contents.metadata.get("keras")
+    carried = contents.graph
     if carried is not None and carried.form != "keras":
         from weightpack._graph import graph_def
 
         return graph_def.read(carried, contents)
-    model = config.dig(about, "model_config")
-    if carried is not None:
-        model = plain_json.parse_object(carried.read(), carried.origin)
+    model, version = keras_config(contents)
     if not model:
         return None
     from weightpack._graph import keras
 
-    return keras.lowered(model, None if carried else config.dig(about, "version"), contents)
+    return keras.lowered(model, version, contents)
+
+
+def keras_config(contents: Contents) -> tuple[Any, Any]:
+    """The configuration that is the source's graph, if one is, and the version of its Keras."""
+    carried, about = contents.graph, contents.metadata.get("keras")
+    if carried is None:
+        return config.dig(about, "model_config"), config.dig(about, "version")
+    is_keras = carried.form == "keras"
+    return plain_json.parse_object(carried.read(), carried.origin) if is_keras else None, None
 
 
 @contextmanager

@@ -37,6 +37,9 @@ class _Trace(NamedTuple):
             for name, value in self.arguments
         )
 
+    def is_for_training(self) -> bool:
+        return any(value is True and "train" in name for name, value in self.arguments)
+
     def is_dense(self) -> bool:
         return all(value is not ... for _, value in (*self.arguments, *self.results))
 
@@ -44,7 +47,9 @@ class _Trace(NamedTuple):
         return ", ".join(f"{name}={_shown(value)}" for name, value in self.arguments)
 
 
-def find(object_graph: bytes, top: Mapping[str, Edge], where: str) -> RootCall | WeightpackError:
+def find(
+    object_graph: bytes, top: Mapping[str, Edge], where: str, for_training: bool = False
+) -> RootCall | WeightpackError:
     """The call to make, or why there is none. `top` has the graph's ops outside any function."""
     objects = graph_messages.objects(object_graph, where)
     members = objects.nodes[0].children if objects.nodes else ()
@@ -53,8 +58,11 @@ def find(object_graph: bytes, top: Mapping[str, Edge], where: str) -> RootCall |
     usable = {
         trace.shown(): trace
         for trace in traces.get("__call__", ())
-        if trace.is_for_inference() and trace.is_dense()
+        if trace.is_dense()
+        and (trace.is_for_training() if for_training else trace.is_for_inference())
     }
+    if for_training:  # any will do, since they share their rates
+        usable = dict(list(usable.items())[:1])
     if len(usable) != 1:
         return _refusal(where, traces, is_ambiguous=bool(usable))
     (trace,) = usable.values()

@@ -15,11 +15,11 @@ from weightpack._core.errors import ExistsError, UsageError, some, warn
 from weightpack._core.public import public
 from weightpack._formats import writing
 from weightpack._formats.payloads import WriteOptions
-from weightpack._graph import reading
+from weightpack._graph import reading, training_call
 from weightpack._graph.running import extracting, feeding, own_ends, refusals
 from weightpack._graph.running.naming import edge_called
 from weightpack._graph.running.program import Program
-from weightpack._port import checking, grouping, printing, recipes, translating
+from weightpack._port import ancestry, checking, grouping, printing, recipes, translating
 from weightpack._port.classes import Classes
 from weightpack._port.rules import RULES
 from weightpack._port.steps import Block, Recipe
@@ -82,6 +82,7 @@ def port(
     _check_replaceable(destination, overwrite)
     with runner_of(source, graph, storage_options) as runner, reading.checking(runner.contents):
         contents = runner.contents
+        unstated = training_call.add_rates(runner.graph, contents)
         program, trials = _tried(runner, example, names_in(inputs), names_in(outputs))
         flat = translating.translated(program.extract, trials)
         is_double = any(
@@ -91,9 +92,20 @@ def port(
         )
         code, classes = _shortest(flat, contents, program, trials, is_double)
         weights, made_by = _weights(classes, contents, np.float64 if is_double else np.float32)
+        used = {op.attributes["tensor"] for op in program.extract.ops if op.type == "Weight"}
+        record = ancestry.record_of(contents, runner.graph, used)
+    if unstated:
+        warn(
+            f"{contents.origin} does not state how to train {' and '.join(unstated[:3])}. So the "
+            "port lacks that dropout, or has PyTorch's momentum. To train it as before, port the "
+            f"model's .keras or .h5 file, or add the rates to {MODEL}."
+        )
     tensors = {name: as_tensor(value, name) for name, value in weights.items()}
     stored = Contents(
-        dict(tensors), metadata={recipes.KEY: made_by}, layout="torch", step=contents.step
+        dict(tensors),
+        metadata={recipes.KEY: made_by, ancestry.KEY: record},
+        layout="torch",
+        step=contents.step,
     )
     destination = destination.limited_to(contents.readers)
     with destination.exclusive(), destination.commit_folder(replace=overwrite) as aside:

@@ -28,7 +28,7 @@ def check(plan: Plan) -> None:
             "They stay as they are.",
         )
     variables = (n for n in source.contents.named("weight") if not gaps.is_constant(plan, n))
-    spare = [name for name in variables if name not in plan.used]
+    spare = [name for name in variables if name not in plan.used and name not in plan.cut_off]
     if spare and target.unbuilt_layers:
         plan.object(
             f"The layers {some(target.unbuilt_layers)} get nothing: they are not built yet",

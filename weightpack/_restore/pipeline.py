@@ -19,6 +19,7 @@ from weightpack._restore import (
     inference,
     mapping,
     matching,
+    ported,
     renames,
     resume,
     saved_extras,
@@ -80,18 +81,21 @@ def _new_plan(contents: Contents, target: Target, options: Options) -> Plan:
 def _plan_model(plan: Plan) -> None:
     source, options = plan.source, plan.options
     matched = matching.match(source, plan.target, use_structure=options.match != "name")
-    if options.match == "infer":
+    settled = ported.follow(plan, matched)
+    is_open = not all(name in settled for name in plan.target.contents.named("weight"))
+    if options.match == "infer" and is_open:
         matched = inference.completed(plan, matched)
+    matched = settled.rest_of(matched)
     for doubt in matched.doubts:
         plan.object(*doubt)
     fillings = axes.fillings(source, matched.pairs, options)
-    weights.plan_weights(plan, matched, fillings)
+    weights.plan_weights(plan, matched, fillings, settled)
     accounting.check(plan)
     _check_extra_state(plan)
     plan.hints += filter(None, map(plan.target.hints.get, plan.report.missing))
     mapping.record(plan, fillings)
     will_refuse = plan.strict or not plan.values
-    if options.match != "infer" and plan.report.missing and will_refuse:
+    if options.match != "infer" and is_open and plan.report.missing and will_refuse:
         plan.hints += _causes(plan, matched.places)
         if _could_be_inferred(plan, matched):
             plan.hints.append('With match="infer", all its layers would find their places.')

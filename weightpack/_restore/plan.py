@@ -66,6 +66,10 @@ class Plan:
         """How each variable that will be loaded is made."""
         self.values: dict[str, Tensor] = {}
         self.used: set[str] = set()
+        self.cut_off: set[str] = set()
+        """Tensors that the target is known to do without, since its port left them out."""
+        self.trained_order: list[str] = []
+        """The source's weights in the order of its optimizer's slots, where a port knows that."""
         self.transforms = by_weight(options.transforms or {}, target)
         """The caller's transforms, by the name of each weight."""
         self.transformed: set[str] = set()

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightpack._core.contents import Contents, Note
@@ -55,6 +56,14 @@ class Changes(NamedTuple):
     """Whether several threads may read the values."""
 
 
+class Port(NamedTuple):
+    """A part of the target whose code `port` wrote."""
+
+    weights_file: Path
+    variables: Mapping[str, str]
+    """The target's name for each, by its name within that part."""
+
+
 def named_optimizers(given: Any) -> dict[str, Any]:
     """Names the optimizers that a caller passed: none, one, a list or a dict."""
     if isinstance(given, Mapping):
@@ -91,6 +100,7 @@ class Target(Model, ABC):
     unfillable: list[str] = field(default_factory=list)
     """State of the model that we can neither read nor assign, such as a packed quantized kernel."""
     unbuilt_layers: list[str] = field(default_factory=list)
+    ports: list[Port] = field(default_factory=list)
     places: dict[str, tuple[int | str, ...]] = field(default_factory=dict)
     """For each weight, the steps from the root down to its layer.
 

@@ -14,16 +14,17 @@ from weightpack._restore import facts
 from weightpack._restore.axes import Filling
 from weightpack._restore.matching import Matching
 from weightpack._restore.plan import Plan, Planned
+from weightpack._restore.ported import Ported
 from weightpack._restore.resizing import Resized
 from weightpack._restore.transforms import Transformed, Transformer
 
 
-def plan_weights(plan: Plan, matching: Matching, fillings: list[Filling]) -> None:
+def plan_weights(plan: Plan, matching: Matching, fillings: list[Filling], ported: Ported) -> None:
     target, source, places = plan.target, plan.source, matching.places
     weights = target.contents.named("weight")
     transformer = Transformer(source)
     values = {name: source.value(found) for name, found in matching.tensors.items()}
-    values |= _by_layers(plan, matching, facts.reconciled(plan, fillings))
+    values |= _by_layers(plan, matching, facts.reconciled(plan, fillings)) | ported.values
     turned = {each.pair.ours.parts[word] for each in fillings for word in each.turned}
     plan.report._turned = sorted(turned - plan.transforms.keys())
     rivals: dict[str, list[Value]] = {}
@@ -35,6 +36,8 @@ def plan_weights(plan: Plan, matching: Matching, fillings: list[Filling]) -> Non
         value, first = values.get(name, ABSENT), firsts.get(target.tied.get(name, name))
         if name in places.own_states:
             _load_own_state(plan, name, places.own_states[name])
+        elif name in ported.constants:
+            plan.put(name, ported.constants[name], remark="a constant of the port")
         elif name in places.implied and not value:
             plan.implied.add(name)
             plan.reset(name, "by its layer, since the source has it merged into the others")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from weightpack._core.tensor import Tensor
 from weightpack._dialects import classes
 from weightpack._dialects.paths import group
 from weightpack._model.layers import STOCK, Layer, Settings
+from weightpack._restore.target import Port
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -39,6 +41,17 @@ def modules_by_path(root: Any) -> dict[str, Any]:
     """Each module by its unwrapped name, which a wrapper leaves to what it wraps."""
     modules = dict(root.named_modules(remove_duplicate=False))
     return {plain: modules[path] for path, plain in unwrapped_names(root, modules).items()}
+
+
+def ports_in(root: Any, unwrapped: Mapping[str, str]) -> list[Port]:
+    """The modules that `port` wrote, which it marks with their file of weights."""
+    ports = []
+    for path, module in modules_by_path(root).items():
+        file, prefix = getattr(type(module), "weights_file", None), path and f"{path}."
+        if isinstance(file, Path) and file.suffix == ".safetensors":
+            inside = (name for name, plain in unwrapped.items() if plain.startswith(prefix))
+            ports.append(Port(file, {unwrapped[n].removeprefix(prefix): n for n in inside}))
+    return ports
 
 
 def layers_of(root: Any, tensors: Mapping[str, Tensor]) -> list[Layer]:

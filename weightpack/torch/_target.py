@@ -392,6 +392,7 @@ def describe(module: Any, optimizer: Any) -> Live:
     unwrapped = _layers.unwrapped_names(module, live.contents.tensors)
     live.aliases |= {name: [plain] for name, plain in unwrapped.items() if plain != name}
     live.layers = _layers.layers_of(module, live.contents.tensors)
+    live.ports = _layers.ports_in(module, unwrapped)
     live.places = _running.places(module, live.contents.tensors)
     for name, each in spread.stand_ins.items():
         is_lone = spread.optimizers[name] is optimizer

@@ -25,6 +25,8 @@ _AT_POINTS = {
 }
 _LARGEST_FORMULA, _TRIAL_SLOPE = 12, np.float32(0.37)
 _POINTWISE = ELEMENTWISE.keys() - {"Dropout"}
+COMPARISONS = ("Add", "AddV2", "GreaterEqual", "Less")
+"""The ops in which a dropout's noise meets its rate."""
 _SCALINGS = ("Mul", *DIVISIONS)
 
 
@@ -92,28 +94,29 @@ def _dropout(op: Op) -> Replacement:
         mask = mask.op.inputs[0] if mask.op.type == "Cast" else mask
         is_keep = mask.op.type == "Floor"  # floor(keep + noise), where later it is noise >= rate
         test = mask.op.inputs[0].op if is_keep else mask.op
-        if scaled.op.type not in _SCALINGS or test.type not in (
-            "Add",
-            "AddV2",
-            "GreaterEqual",
-            "Less",
-        ):
+        if scaled.op.type not in _SCALINGS or test.type not in COMPARISONS:
             continue
         for noise, threshold in either_order(test.inputs):
-            if _is_uniform(noise):
-                rate = scalar_of(threshold)
-                if rate is not None and (is_keep or test.type == "Less"):
-                    rate = 1 - rate
-                x = scaled.op.inputs[0]
-                return compound("Dropout", op.name, {"x": x}, rate=rate and round(rate, 6))
+            if uniform := uniform_behind(noise):
+                rate = _rate(threshold, uniform, is_keep or test.type == "Less")
+                return compound("Dropout", op.name, {"x": scaled.op.inputs[0]}, rate=rate)
     return None
 
 
-def _is_uniform(edge: Edge) -> bool:
+def _rate(threshold: Edge, noise: Op, is_kept_share: bool) -> float | None:
+    """The rate in training, where a flag or a default makes it 0 for inference."""
+    numbers = {scalar_of(threshold), *noise.attributes.get("thresholds", ())}
+    stated = {round(1 - n if is_kept_share else n, 6) for n in numbers if n is not None}
+    if len(in_training := stated - {0}) == 1:
+        return in_training.pop()
+    return None if in_training or None in numbers else 0.0
+
+
+def uniform_behind(edge: Edge) -> Op | None:
     for _ in range(2):  # past the ops that fit it to its range
-        is_fitting = edge.op.type in ("Add", "AddV2", "Mul")
+        is_fitting = edge.op.type in ("Add", "AddV2", "Mul") and edge.op.inputs
         edge = edge.op.inputs[0] if is_fitting else edge
-    return "RandomUniform" in edge.op.type
+    return edge.op if "RandomUniform" in edge.op.type else None
 
 
 RULES = (

@@ -1,6 +1,6 @@
 """Batch norm and layer norm, fused or spelt out as (x - mean) / sqrt(variance + epsilon)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,13 @@ class _Scaled(NamedTuple):
     epsilon: float
 
 
+def _batch_norm(op: Op, inputs: Mapping[str, Edge | None], axis: int | None, epsilon: float) -> Op:
+    norm = compound("BatchNorm", op.name, inputs, axis=axis, epsilon=epsilon)
+    if momentum := norm.named["moving_mean"].op.attributes.get("momentum"):
+        norm.attributes["momentum"] = momentum
+    return norm
+
+
 def _fused(op: Op) -> Replacement:
     x, gamma, beta, mean, variance = op.inputs
     parts = {"x": x, "gamma": _unless_all(gamma, 1), "beta": _unless_all(beta, 0)}
@@ -42,7 +49,7 @@ def _fused(op: Op) -> Replacement:
         return None
     axis = 1 if op.attributes.get("data_format", "NHWC").startswith("NC") else -1
     epsilon = op.attributes.get("epsilon", 1e-4)
-    norm = compound("BatchNorm", op.name, parts | statistics, axis=axis, epsilon=epsilon)
+    norm = _batch_norm(op, parts | statistics, axis, epsilon)
     return [norm[0], *statistics.values()]
 
 
@@ -52,7 +59,7 @@ def _global(op: Op) -> Op:
     parts = {"gamma": gamma if op.attributes["scale_after_normalization"] else None, "beta": beta}
     inputs = {"x": x, **parts, "moving_mean": mean, "moving_variance": variance}
     epsilon = op.attributes["variance_epsilon"]
-    return compound("BatchNorm", op.name, inputs, axis=-1, epsilon=epsilon)
+    return _batch_norm(op, inputs, -1, epsilon)
 
 
 def _unless_all(edge: Edge, neutral: float) -> Edge | None:
@@ -143,7 +150,7 @@ def _norm(op: Op, x: Edge, mean: Edge, found: _Scaled, beta: Edge | None) -> Op 
     ):
         return None
     inputs = {"x": x} | {role: each.weight for role, each in weights.items()}
-    return compound("BatchNorm", op.name, inputs, axis=axes.pop(), epsilon=found.epsilon)
+    return _batch_norm(op, inputs, axes.pop(), found.epsilon)
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int | None:

@@ -305,7 +305,8 @@ class Call:
         if (saved.name, word) not in self.lowering.weights:
             about = {"tensor": saved.name, "shape": tensor.shape, "dtype": tensor.dtype.name}
             trainable = self.is_trainable and word not in _STATISTICS
-            made = Op("Weight", name, [], {**about, "trainable": trainable})
+            serial = len(self.lowering.weights)  # within a layer, Keras's own order
+            made = Op("Weight", name, [], {**about, "trainable": trainable, "serial": serial})
             self.lowering.weights[saved.name, word] = self.lowering.add(made, self.path)
         return self.lowering.weights[saved.name, word]
 

@@ -11,6 +11,7 @@ from weightpack._restore.resume.pairing import Match
 def plan_training(plan: Plan, pairs: Mapping[str, str]) -> None:
     reset, takes_settings = plan.options.reset_optimizer, settings.are_taken(plan)
     saved = [positions.with_weights(plan, each) for each in saved_optimizers(plan.source.contents)]
+    saved = [positions.in_trained_order(plan, each) for each in saved]
     saved = from_graph.with_settings(plan, saved)
     unprepared, needs = plan.target, pairing.needs(plan, saved)
     plan.target = unprepared.prepared(needs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 from weightpack._core.addresses import address_of
@@ -77,6 +78,26 @@ def by_position(plan: Plan, saved: Optimizer, live: Optimizer, has_words: bool) 
         in_order = (e for word in family.slots for e in used.values() if e.word == word)
         found |= paired((e for e in theirs if not e.word), in_order, lambda entry: entry.weight)
     return found
+
+
+def in_trained_order(plan: Plan, saved: Optimizer) -> Optimizer:
+    """The optimizer, with the slots that it only lists tied to weights, if all then agree."""
+    order, tensors = plan.trained_order, saved.contents.tensors
+    runs: dict[str | None, list[str]] = {}
+    for name in saved.placed:
+        if saved.notes[name].role == "slot" and saved.notes[name].slot != "placeholder":
+            runs.setdefault(saved.notes[name].slot, []).append(name)
+    if not order or any(len(run) % len(order) for run in runs.values()):
+        return saved
+    ties = {name: weight for run in runs.values() for name, weight in zip(run, cycle(order))}
+    if any(
+        tensors[name].shape != tensors[weight].shape
+        or saved.notes[name].variable not in (None, weight)
+        for name, weight in ties.items()
+    ):
+        return saved
+    tied = {name: saved.notes[name]._replace(variable=weight) for name, weight in ties.items()}
+    return replace(saved, notes={**saved.notes, **tied})
 
 
 def numbers(saved: Optimizer) -> dict[str, tuple[str, ...]]:
