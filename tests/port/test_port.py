@@ -151,3 +151,17 @@ def test_without_pytorch_it_is_unchecked_and_says_how_to_check(tmp_path):
     assert "unchecked" in done.stdout
     assert f"weightpack port {BARS} '{tmp_path}/a b' --output=logits --force" in done.stdout
     assert sorted(os.listdir(tmp_path / "a b")) == ["model.py", "weights.safetensors"]
+
+
+def test_a_recurrent_layer_drops_the_same_inputs_at_every_step(tmp_path):
+    keras, x = keras_of(3), random(2, 5, 30)
+    layer = keras.layers.GRU(3, dropout=0.5, recurrent_dropout=0.25, name="gru")
+    keras.Sequential([keras.Input((5, 30)), layer]).save(tmp_path / "a.keras")
+    with pytest.warns(wp.WeightpackWarning, match="'gru' will train without recurrent_dropout"):
+        model = ported(tmp_path / "a.keras", tmp_path / "port")
+    assert_gives(model, x, layer(x))
+    given = torch.tensor(x, requires_grad=True)
+    model.train()(given).sum().backward()
+    is_dropped = given.grad == 0
+    assert is_dropped.any()
+    assert (is_dropped == is_dropped[:, :1]).all()

@@ -35,7 +35,8 @@ Attention(query, key, value, [mask])
 Recurrent(x, *parts, [mask], [lengths], [initial_h], [initial_c])
                                    cell ("lstm", "gru" or "rnn"), units, activation, and where they
                                    apply recurrent_activation, forget_bias, reset_after, cell_clip,
-                                   go_backwards, zero_output_for_mask. x is (batch, time, inputs).
+                                   go_backwards, zero_output_for_mask, dropout, recurrent_dropout.
+                                   x is (batch, time, inputs).
                                    The parts have their words in `_model/kinds/recurrent.py`. Gives
                                    the outputs in the order of the steps, the last h and the last c
 """

@@ -15,6 +15,7 @@ training type xpu share_memory state_dict load_state_dict zero_grad weights_file
 _METHOD = re.compile(r"(register|named|get|set)_.*")
 _GLOBALS = {"self", "torch", "nn", "load", "load_file", "l", "block", *dir(builtins)}
 _NO_NAME = re.compile(r"(variable|const|placeholder|vars|weight)?[_\d]*")
+_AROUND_A_CELL = re.compile(r"(\w+_)?(cell|rnn)(_\d+)?|lstm|gru|fw|bw")  # TF1's own scopes
 _CLASS_NAME = re.compile(r"(conv[123]d|\w+_normalization|dense|alpha|[a-z])")
 """Says no more than a layer's kind does."""
 _LONGEST = 28
@@ -46,6 +47,8 @@ def _own_name(module: Module, block: Block) -> str:
     """What is left of its path inside the block, or nothing if that is no name."""
     is_inside = module.path[: len(block.path)] == block.path
     parts = [snake(part) for part in (module.path[len(block.path) :] if is_inside else module.path)]
+    if parts and parts[-1].endswith("_cell"):
+        parts = [part for part in parts if not _AROUND_A_CELL.fullmatch(part)]
     parts = [part for part in parts if not _NO_NAME.fullmatch(part) or part[:1].isdigit()]
     parts = [a for a, b in zip(parts, [*parts[1:], ""], strict=False) if not b.startswith(a)]
     while len("_".join(parts)) > _LONGEST and parts[1:]:

@@ -85,6 +85,11 @@ def port(
         unstated = training_call.add_rates(runner.graph, contents)
         program, trials = _tried(runner, example, names_in(inputs), names_in(outputs))
         flat = translating.translated(program.extract, trials)
+        if lost := [op.layer for op in program.extract.ops if "recurrent_dropout" in op.attributes]:
+            warn(
+                f"{contents.origin}: {some(lost)} will train without recurrent_dropout, which "
+                "PyTorch's layers lack. Its outputs in eval mode are not affected."
+            )
         is_double = any(
             program.weight(op).dtype == np.float64
             for op in program.extract.ops

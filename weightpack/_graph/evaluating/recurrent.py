@@ -100,6 +100,8 @@ def _recurrent(
     cell_clip: float | None = None,
     go_backwards: bool = False,
     zero_output_for_mask: bool = False,
+    dropout: float = 0,
+    recurrent_dropout: float = 0,
     **given: Array,
 ) -> list[Array]:
     """A step that is masked, or past its length, keeps the state.

@@ -47,8 +47,10 @@ def _cell(
     cell, units = CELLS[call.class_name], call.size("units")
     is_cudnn = call.class_name.startswith("CuDNN")
     call.ignore("unit_forget_bias implementation use_cudnn")
-    if call.number("dropout", 0) + call.number("recurrent_dropout", 0):
-        call.refuse_training()
+    for key in ("dropout", "recurrent_dropout"):
+        if rate := call.number(key, 0):
+            settings[key] = rate
+            call.refuse_training()
     functions = {"activation": "tanh"} | (
         {} if cell == "rnn" else {"recurrent_activation": "sigmoid"}
     )

@@ -244,6 +244,9 @@ def _recurrent(writer: Writer, op: Op) -> list[Tensor]:
         source = source.op.inputs[0]
     x = writer.turned(source, _SEQUENCE)
     mask = _mask(writer, op, x)
+    if rate := op.attributes.get("dropout"):  # Keras drops the same features at every step
+        dropout = Module("nn.Dropout1d", "dropout", (), [Setting("dropout", round(rate, 6))])
+        x = writer.emit("$m($0.mT).mT", x, module=dropout)
     if ops[1:]:
         return _bidirectional(writer, ops, x, mask)[ops.index(op)]
     if op.attributes.get("go_backwards"):
