@@ -32,6 +32,27 @@ def space_to_depth(x, block):
     return x.transpose(1, 2).flatten(1, 2)
 
 
+def patches_of(x, size, strides):
+    """Takes channels first, and gives each patch's pixels and channels as the last axis."""
+    x = x.unfold(2, size[0], strides[0]).unfold(3, size[1], strides[1])
+    return x.movedim(1, -1).flatten(3)
+
+
+def pad_mirrored(x, axis, before, after, skip):
+    """`skip` is 1 to reflect about the edge, and 0 to repeat it."""
+    start = x.narrow(axis, skip, before)
+    end = x.narrow(axis, x.size(axis) - skip - after, after)
+    return torch.cat([start.flip(axis), x, end.flip(axis)], axis)
+
+
+def gather_each(x, indices, batch_axes):
+    """Each example picks from its own rows."""
+    picks = indices.reshape(indices.shape[:batch_axes].numel(), -1)
+    examples = torch.arange(len(picks), device=x.device).unsqueeze(1)
+    picked = x.flatten(0, batch_axes - 1)[examples, picks]
+    return picked.reshape(indices.shape + x.shape[batch_axes + 1 :])
+
+
 def resize_from_corner(x, *sizes):
     """TensorFlow 1's bilinear resize, which measures from the first pixel."""
     for size in sizes:

@@ -54,9 +54,12 @@ def _result(writer: Writer, edge: Edge) -> Var:
 
 
 def _write(writer: Writer, op: Op) -> None:
+    if any(edge.op in writer.doubted for edge in op.inputs):
+        writer.doubted.add(op)
     try:
         made = _outputs(writer, op)
     except Inexpressible as error:
+        writer.doubted.add(op)
         held = (writer.held.get(edge) for edge in op.inputs)
         given = [each.var for each in held if isinstance(each, Tensor)]
         what = "a loop that is no recurrent layer" if op.type == "While" else f"{op.type} {error}"

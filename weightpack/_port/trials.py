@@ -1,7 +1,6 @@
-"""Runs the original on inputs of two sizes, which shows each tensor's dtype and its free sizes."""
+"""Runs the original at several sizes, which shows each tensor's dtype and its free sizes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -22,6 +21,16 @@ _BATCH = 2
 _FREE_SIZES = (96, 16, 224)  # most networks halve theirs five times, and many texts are short
 _ID_COUNTS = (4, 2)
 
+_Axis = tuple[str, int]
+"""An input's name, and one of its axes."""
+_Change = Callable[[int, int], int]
+"""From an axis's size and its place to another size."""
+_CHANGES: tuple[_Change, ...] = (
+    lambda size, axis: size * 2 + (axis - 1) * (32 if size > 32 else 1),  # so that no two are alike
+    lambda size, axis: size * 2,
+    lambda size, axis: max(1, size // 2),
+)
+
 
 class Trial(NamedTuple):
     inputs: Inputs
@@ -35,21 +44,32 @@ class Trials:
         self._program, self._random = program, np.random.default_rng(0)
         self._placeholders = program.extract.inputs
         first = self._first({name: example[name] for name in self._placeholders})
-        self.each = [first, self._second(first) or first]
+        self.each = [first]
+        """Those that the written model is checked on."""
+        self._all = [first]
+        self._free = {
+            (name, axis)
+            for name, op in self._placeholders.items()
+            for axis, size in enumerate(op.attributes["shape"] or [None] * first.inputs[name].ndim)
+            if size is None
+        }
+        """The axes that the source leaves free."""
+        self._vary()
 
     def shape(self, edge: Edge) -> FreeShape:
-        return tuple(a if a == b else None for a, b in zip(*self.sizes(edge), strict=True))
+        axes = zip(*self.sizes(edge), strict=True)
+        return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes)
 
     def sizes(self, edge: Edge) -> list[Shape]:
         """Its shape in each trial."""
-        return [trial.shapes[edge] for trial in self.each]
+        return [trial.shapes[edge] for trial in self._all]
 
     def dtype(self, edge: Edge) -> np.dtype[Any]:
         return self.each[0].dtypes[edge]
 
     def reached(self, edge: Edge) -> bool:
         """Whether it is an array in each trial, and of one rank."""
-        ranks = {len(trial.shapes[edge]) if edge in trial.shapes else None for trial in self.each}
+        ranks = {len(trial.shapes[edge]) if edge in trial.shapes else None for trial in self._all}
         return len(ranks) == 1 and None not in ranks
 
     def _run(self, inputs: Inputs) -> Trial:
@@ -89,50 +109,65 @@ class Trials:
             return np.asarray(self._random.random(shape, np.float32))
         return np.asarray(self._random.integers(0, ids, shape)).astype(dtype.numpy)
 
-    def _second(self, first: Trial) -> Trial | None:
-        """Most graphs that state a batch size work with any, so that is tried too."""
-        stated = {op: op.attributes["shape"] for op in self._placeholders.values()}
-        for op, shape in stated.items():
-            op.attributes["shape"] = shape and (None, *shape[1:])
-        tried = [{name: value.shape for name, value in first.inputs.items()}]
-        for shapes in self._other_shapes(tried[0]):
-            if shapes not in tried:
-                tried.append(shapes)
-                with suppress(WeightpackError):
-                    found = self._run({n: _resized(x, shapes[n]) for n, x in first.inputs.items()})
-                    if self._channels(found) == self._channels(first):
-                        return found
-        return None
+    def _vary(self) -> None:
+        """Changes every size that can change. One that never does is taken as fixed."""
+        first = self.each[0]
+        sizes = {(n, axis): s for n, x in first.inputs.items() for axis, s in enumerate(x.shape)}
+        free = [key for key in sizes if key in self._free]
+        for op in self._placeholders.values():
+            op.attributes["shape"] = op.attributes["shape"] and (None, *op.attributes["shape"][1:])
 
-    def _channels(self, trial: Trial) -> list[int]:
-        """Given more channels, a convolution would not fail: it would take them as groups."""
-        return [
-            trial.shapes[op.inputs[0]][1 if op.attributes["channels_first"] else -1]
-            for op in self._program.extract.ops
-            if op.type == "Convolution" and op[0] in trial.shapes
-        ]
+        # Most graphs that state a batch size work with any, so that is tried first.
+        batch = {key: _BATCH + (size == _BATCH) for key, size in sizes.items() if not key[1]}
+        batches = [batch, {key: batch[key] for key in free if key in batch}]
+        batches += [{key: size} for key, size in batch.items()]
+        inner = [key for key in free if key[1]]
 
-    def _other_shapes(self, shapes: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
-        """Those that change the most come first. If all axes grew alike, two could be confused."""
-        changes = (
-            lambda size, axis: size * 2 + 32 * (axis - 1) * (size > 32) + (axis - 1) * (size <= 32),
-            lambda size, axis: size * 2,
-            lambda size, axis: max(1, size // 2),
-            lambda size, axis: size,
-        )
-        for frees_batch, change, keeps_last in product((True, False), changes, (False, True)):
-            made = {}
-            for name, shape in shapes.items():
-                stated = self._placeholders[name].attributes["shape"] or (None,) * len(shape)
-                batch = [_BATCH + (size == _BATCH) if frees_batch else size for size in shape[:1]]
-                stated = (*stated[:-1], shape[-1]) if keeps_last and len(shape) > 2 else stated
-                rest = (stated[axis] or change(shape[axis], axis) for axis in range(1, len(shape)))
-                made[name] = (*batch, *rest)
-            yield made
+        def changed(change: _Change, keys: Sequence[_Axis]) -> dict[_Axis, int]:
+            return {key: change(sizes[key], key[1]) for key in keys}
+
+        if not self._add([batch | changed(change, inner) for change in _CHANGES]):
+            # Some size is free only in name, as the channels of an input with no stated shape are.
+            self._add(batches)
+            for key in list(inner):
+                if self._has_varied(key):
+                    continue
+                alike = [k for k in inner if (k[1], sizes[k]) == (key[1], sizes[key])]
+                choices = product((alike, [key]), _CHANGES)
+                if not self._add([changed(change, keys) for keys, change in choices]):
+                    inner.remove(key)
+        # Odd sizes show what is rounded, and sizes that differ between inputs what is not shared.
+        odd = changed(lambda size, axis: size + 2 * axis - 1 + size % 2, inner)
+        self._add([{key: size + 2 * n for n, (key, size) in enumerate(odd.items())}, odd])
+        # Tiny ones show what is clipped, as `x[:, :10]` is. PyTorch may refuse them, unlike `run`.
+        self._add([changed(lambda size, axis: 1 + axis, inner)], is_checked=False)
+
+    def _has_varied(self, key: _Axis) -> bool:
+        return self.shape(self._placeholders[key[0]][0])[key[1]] is None
+
+    def _add(self, choices: Sequence[Mapping[_Axis, int]], is_checked: bool = True) -> bool:
+        """Keeps the first choice of other sizes that the graph takes, if there is one."""
+        first = self.each[0]
+        for sizes in filter(None, (c for n, c in enumerate(choices) if c not in choices[:n])):
+            try:
+                trial = self._run({n: _resized(n, x, sizes) for n, x in first.inputs.items()})
+            except WeightpackError:
+                continue
+            if _has_same_ranks(first, trial) or (is_checked and self._free.issuperset(sizes)):
+                self._all.append(trial)
+                self.each += [trial] * is_checked
+                return True
+        return False
 
 
-def _resized(example: Array, shape: Shape) -> Array:
+def _has_same_ranks(first: Trial, other: Trial) -> bool:
+    ranks = [{edge: len(shape) for edge, shape in each.shapes.items()} for each in (first, other)]
+    return ranks[0] == ranks[1]
+
+
+def _resized(name: str, example: Array, sizes: Mapping[_Axis, int]) -> Array:
     """The example's own values, which are valid ids and lengths, repeated to fill the shape."""
+    shape = [sizes.get((name, axis), size) for axis, size in enumerate(example.shape)]
     return np.resize(example, bounded(shape))
 
 

@@ -115,6 +115,8 @@ class Writer:
         self.steps: list[Step] = []
         self.held: dict[Edge, Held] = {}
         self.inputs: list[Var] = []
+        self.doubted: set[Op] = set()
+        """Refused ops and what follows them. Their sizes may depend on the data."""
         self.uses = Counter([*outputs, *(edge for op in ops for edge in op.inputs)])
         is_double = any(
             trials.dtype(op[0]) == np.float64
@@ -135,6 +137,11 @@ class Writer:
 
     def rank(self, edge: Edge) -> int:
         return len(self.trials.sizes(edge)[0])
+
+    def method(self, edge: Edge) -> str:
+        """Its dtype's name. Whole numbers are all int64, and floats have the model's precision."""
+        kinds = {"b": "bool", "i": "long", "u": "long"}
+        return kinds.get(self.trials.dtype(edge).kind, self.float_method)
 
     def place(self, edge: Edge) -> int:
         """In the running order."""
@@ -165,11 +172,7 @@ class Writer:
 
     def step(self, template: str, *operands: Any, count: int = 1, **more: Any) -> list[Var]:
         """An operand is a `Var`, a `Size`, a `Setting` or a literal."""
-        given = [
-            each.var if isinstance(each, Size) else each
-            if isinstance(each, Var | Setting) else Setting("value", each)
-            for each in operands
-        ]  # fmt: skip
+        given = list(map(_operand, operands))
         results = [Var() for _ in range(count)]
         path = path_in(self.op.layer or self.op.name.rpartition("/")[0])
         self.steps.append(Step(template, given, results, **{"path": path, "op": self.op, **more}))
@@ -191,7 +194,8 @@ class Writer:
         if rank > 1:
             raise Inexpressible("with a table of sizes")
         items = ", ".join(f"${n + 1}" for n in range(held.size))
-        template = f"torch.tensor({f'[{items}]' if rank else items}, device=$0.device)"
+        dtype = f", dtype=torch.{self.method(edge)}" * _is_float(self.trials.dtype(edge))
+        template = f"torch.tensor({f'[{items}]' if rank else items}{dtype}, device=$0.device)"
         return Tensor(self.emit(template, self.anchor(held.flat), *held.flat), in_place(rank))
 
     def anchor(self, numbers: Any) -> Var:
@@ -282,10 +286,8 @@ class Writer:
         attributes = {recipe.get("tensor"): attribute for attribute, recipe in made.items()}
         for weight in weights:
             self._owners[_key(weight)] = module, attributes.get(weight.attributes["tensor"], "?")
-        self._layers[identity], self.words[module] = (
-            module,
-            "".join(path_in("/".join(names[:1]))[-1:]),
-        )
+        self._layers[identity] = module
+        self.words[module] = "".join(path_in(names[0])[-1:]) if names else ""
         return module
 
     def _weight(self, edge: Edge) -> Tensor:
@@ -320,6 +322,12 @@ class Writer:
         module = Module(BUFFER, "constant", path, _blank(value.shape, value.dtype))
         module.constants[""] = value
         return self.emit("$m", module=module)
+
+
+def _operand(given: Any) -> Var | Setting:
+    if isinstance(given, Size):
+        return given.var
+    return given if isinstance(given, Var | Setting) else Setting("value", given)
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:

@@ -9,6 +9,7 @@ from weightpack._port.steps import DROPOUT, Module, Setting, Var, path_in
 from weightpack._port.writer import (
     Inexpressible,
     Order,
+    Size,
     Tensor,
     Writer,
     axes_text,
@@ -42,7 +43,20 @@ _FORMULAS = {
     "MulNoNan": "torch.where($1 == 0, 0.0, $0 * $1)",
     "ClipByValue": "$0.clamp($1, $2)",
     "SelectV2": "torch.where($0, $1, $2)",
+    "Xdivy": "torch.where($0 == 0, 0.0, $0 / $1)",
+    "Xlogy": "torch.xlogy($0, $1)",
+    "Xlog1py": "torch.special.xlog1py($0, $1)",
+    "BitwiseAnd": "$0 & $1",
+    "BitwiseOr": "$0 | $1",
+    "BitwiseXor": "torch.bitwise_xor($0, $1)",
 }
+_TENSORS_ONLY = {
+    **dict.fromkeys(("Mod", "TruncateMod", "ClipByValue", "SelectV2", "Xdivy"), (0,)),
+    **dict.fromkeys(("DivNoNan", "MulNoNan"), (1,)),
+    "Atan2": (0, 1),
+}
+"""The operands for which PyTorch takes no Python number."""
+_OVERFLOWING = frozenset(("Add", "AddV2", "AddN", "Sub", "Mul", "Neg", "Square", "Pow"))
 ACTIVATIONS = {
     **{
         name: f"F.{name}($0)"
@@ -78,21 +92,32 @@ def leading_order(writer: Writer, edges: Sequence[Edge], rank: int) -> Order:
 def _operands(writer: Writer, op: Op) -> tuple[list[Any], Order]:
     rank = writer.rank(op[0])
     order = leading_order(writer, op.inputs, rank)
-    operands = [writer.operand(edge, order) for edge in op.inputs]
-    if not any(isinstance(each, Var) for each in operands):
-        operands[0] = writer.tensor(op.inputs[0]).var
-    return operands, order
+    is_full = {edge: writer.rank(edge) == rank for edge in op.inputs}
+    as_tensors = {op.inputs[n] for n in _TENSORS_ONLY.get(op.type, ())}
+    if not any(is_full[e] and isinstance(writer.held.get(e), Tensor) for e in op.inputs):
+        # An operand sheds its leading axes of length 1, so one must keep the result's rank.
+        has_tensor = any(isinstance(writer.held.get(edge), Tensor) for edge in op.inputs)
+        if rank or not has_tensor:
+            full = [edge for edge in op.inputs if is_full[edge]]
+            as_tensors.add(min(full, key=lambda edge: writer.scalar(edge) is not None))
+    if op.type == "ClipByValue" and any(writer.scalar(edge) is None for edge in op.inputs[1:]):
+        as_tensors.update(op.inputs)
+
+    def operand(edge: Edge) -> Any:
+        if edge in as_tensors and is_full[edge]:
+            return writer.turned(edge, order)
+        if edge in as_tensors and writer.scalar(edge) is not None:
+            return writer.tensor(edge).var
+        return writer.operand(edge, order)
+
+    return list(map(operand, op.inputs)), order
 
 
 def _result(writer: Writer, op: Op, template: str, operands: Sequence[Any], order: Order) -> Tensor:
-    hint = "mask" if writer.trials.dtype(op[0]).kind == "b" else ""
-    var = writer.emit(template, *operands, hint=hint)
-    tensors = [edge for edge in op.inputs if isinstance(writer.held.get(edge), Tensor)]
-    if order and all(writer.rank(e) < len(order) for e in tensors) and writer.shape(op[0])[0] == 1:
-        var = writer.emit(
-            "$0.reshape($1)", var, tuple(-1 if n is None else n for n in writer.shape(op[0]))
-        )
-    return Tensor(var, order)
+    dtype = writer.trials.dtype(op[0])
+    if dtype.kind in "iu" and dtype.itemsize < 4 and op.type in _OVERFLOWING:
+        raise Inexpressible(f"of {dtype}, which wraps around")
+    return Tensor(writer.emit(template, *operands, hint="mask" * (dtype.kind == "b")), order)
 
 
 def _formula(writer: Writer, op: Op) -> Tensor:
@@ -124,7 +149,8 @@ def _select(writer: Writer, op: Op) -> Tensor:
     order = leading_order(writer, op.inputs, rank)
     shape = (*writer.shape(condition), *(1,) * rank)[:rank]
     operands = [writer.operand(edge, order) for edge in op.inputs[1:]]
-    mask = writer.operand(condition, order, shape)
+    is_number = writer.scalar(condition) is not None
+    mask = writer.tensor(condition).var if is_number else writer.operand(condition, order, shape)
     return Tensor(writer.emit(_FORMULAS["SelectV2"], mask, *operands), order)
 
 
@@ -138,14 +164,13 @@ def _bias_add(writer: Writer, op: Op) -> Tensor:
 
 
 def _cast(writer: Writer, op: Op) -> Tensor:
-    """Whole numbers are all int64, and floats have the model's one precision."""
-    x, (old, new) = writer.tensor(op.inputs[0]), map(writer.trials.dtype, (op.inputs[0], op[0]))
-    methods = [{"b": "bool", "i": "long", "u": "long"}.get(each.kind) for each in (old, new)]
-    if new.kind == "c" or (new.kind in "iu" and new.itemsize < 4 and methods[0] == "long"):
+    x, edges = writer.tensor(op.inputs[0]), (op.inputs[0], op[0])
+    (old, new), (before, after) = map(writer.trials.dtype, edges), map(writer.method, edges)
+    if new.kind == "c" or (before == after == "long" and new.itemsize < 4):
         raise Inexpressible(f"to {new}")
-    if methods[0] == methods[1]:
+    if before == after and "float64" not in (old.name, new.name):  # an input may be of either
         return x
-    return Tensor(writer.emit(f"$0.{methods[1] or writer.float_method}()", x.var), x.order)
+    return Tensor(writer.emit(f"$0.{after}()", x.var), x.order)
 
 
 def _activation(writer: Writer, op: Op) -> Tensor:
@@ -213,39 +238,48 @@ def _position(writer: Writer, op: Op) -> Tensor:
     return Tensor(var, without(order, axes))
 
 
-def _running_sum(writer: Writer, op: Op) -> Tensor:
+def _running(writer: Writer, op: Op) -> Tensor:
     (var, order), axes = writer.tensor(op.inputs[0]), _axes(writer, op)
-    at, is_exclusive = order.index(axes[0]), op.attributes.get("exclusive")
-    flip = f".flip({at})" * bool(op.attributes.get("reverse"))
-    return Tensor(
-        writer.emit(f"$0{flip}.cumsum({at}){flip}" + " - $0" * bool(is_exclusive), var), order
-    )
+    at = order.index(axes[0])
+    flip = f".flip({at})" if op.attributes.get("reverse") else ""
+    template = f"$0{flip}.{op.type.lower()}({at}){flip}"
+    if op.attributes.get("exclusive"):
+        if op.type == "Cumprod":
+            raise Inexpressible("that is exclusive")
+        template += " - $0"
+    return Tensor(writer.emit(template, var), order)
 
 
 def _top(writer: Writer, op: Op) -> list[Tensor]:
-    var, order = writer.tensor(op.inputs[0])
-    template = f"$0.topk($1, {order.index(len(order) - 1)})"
-    made = writer.step(template, var, Setting("k", writer.constant(op.inputs[1])), count=2)
-    return [Tensor(each, order) for each in made]
+    """Unlike `topk`, a stable sort puts the first of equal values first, as TensorFlow does."""
+    (var, order), (count,) = writer.tensor(op.inputs[0]), writer.numbers(op.inputs[1])
+    at, k = order.index(len(order) - 1), count if isinstance(count, Size) else Setting("k", count)
+    ranked = writer.emit(f"$0.sort(dim={at}, descending=True, stable=True)", var, hint="ranked")
+    templates = (f"$0.{part}.narrow({at}, 0, $1)" for part in ("values", "indices"))
+    return [Tensor(writer.emit(template, ranked, k), order) for template in templates]
 
 
 def _local_response(writer: Writer, op: Op) -> Tensor:
-    facts, order = (
-        {"depth_radius": 5, "bias": 1, "alpha": 1, "beta": 0.5} | op.attributes,
-        channels_first(4),
-    )
-    size = 2 * facts["depth_radius"] + 1
-    numbers = {
-        "size": size,
-        "alpha": facts["alpha"] * size,
-        "beta": facts["beta"],
-        "k": facts["bias"],
-    }
-    settings = (
-        Setting(key, n if key == "size" else float(f"{n:.7g}")) for key, n in numbers.items()
-    )
+    facts = {"depth_radius": 5, "bias": 1, "alpha": 1, "beta": 0.5} | op.attributes
+    order, size = channels_first(4), 2 * facts["depth_radius"] + 1
+    numbers = {"alpha": facts["alpha"] * size, "beta": facts["beta"], "k": facts["bias"]}
+    settings = [Setting(name, float(f"{number:.7g}")) for name, number in numbers.items()]
     template = "F.local_response_norm($0, $1, alpha=$2, beta=$3, k=$4)"
-    return Tensor(writer.emit(template, writer.turned(op.inputs[0], order), *settings), order)
+    x = writer.turned(op.inputs[0], order)
+    return Tensor(writer.emit(template, x, Setting("size", size), *settings), order)
+
+
+def _half_square_sum(writer: Writer, op: Op) -> Tensor:
+    return Tensor(writer.emit("$0.square().sum() / 2", writer.tensor(op.inputs[0]).var), ())
+
+
+def _cross_entropy(writer: Writer, op: Op) -> Tensor:
+    if writer.uses[op[1]]:
+        raise Inexpressible("whose gradient is used")
+    given = (writer.turned(edge, in_place(writer.rank(edge))) for edge in op.inputs)
+    labels = "$1.long()" if op.type.startswith("Sparse") else "$1"
+    template = f'F.cross_entropy($0, {labels}, reduction="none")'
+    return Tensor(writer.emit(template, *given, hint="loss"), (0,))
 
 
 RULES: dict[str, Callable[[Writer, Op], Any]] = {
@@ -264,7 +298,11 @@ RULES: dict[str, Callable[[Writer, Op], Any]] = {
     "Dropout": _dropout,
     "ArgMax": _position,
     "ArgMin": _position,
-    "Cumsum": _running_sum,
+    "Cumsum": _running,
+    "Cumprod": _running,
+    "L2Loss": _half_square_sum,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
     "TopKV2": _top,
     "LRN": _local_response,
 }

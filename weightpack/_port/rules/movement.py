@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from weightpack._graph.ops import Edge, Op
+from weightpack._port import expressions
 from weightpack._port.rules import sizes
 from weightpack._port.rules.arithmetic import leading_order
 from weightpack._port.steps import Code, Setting, Var
@@ -28,19 +29,15 @@ def _places(count: int, first: int = 0) -> str:
 def _concat(writer: Writer, op: Op) -> Tensor:
     axis, *items = op.inputs if op.type == "Concat" else (op.inputs[-1], *op.inputs[:-1])
     order = leading_order(writer, items, writer.rank(op[0]))
-    at, given = (
-        order.index(writer.constant(axis) % len(order)),
-        [writer.turned(e, order) for e in items],
-    )
+    at = order.index(writer.constant(axis) % len(order))
+    given = [writer.turned(edge, order) for edge in items]
     return Tensor(writer.emit(f"torch.cat([{_places(len(items))}], {at})", *given), order)
 
 
 def _pack(writer: Writer, op: Op) -> Tensor:
     order = leading_order(writer, op.inputs, writer.rank(op.inputs[0]))
-    axis, given = (
-        op.attributes.get("axis", 0) % (len(order) + 1),
-        [writer.turned(e, order) for e in op.inputs],
-    )
+    axis = op.attributes.get("axis", 0) % (len(order) + 1)
+    given = [writer.turned(edge, order) for edge in op.inputs]
     var = writer.emit(f"torch.stack([{_places(len(given))}], {axis})", *given)
     later = [each + (each >= axis) for each in order]
     return Tensor(var, (*later[:axis], axis, *later[axis:]))
@@ -54,7 +51,17 @@ def _split(writer: Writer, op: Op) -> list[Tensor]:
         return [Tensor(var, order)]
     if op.type == "Split":
         made = writer.step(f"$0.chunk({count}, {order.index(axis_at)})", var, count=count)
+    elif any(writer.shape(op[n])[axis_at] is None for n in range(count)):
+        lengths = writer.numbers(op.inputs[1])
+        if -1 in lengths:
+            rest = sizes.measured(writer, x)[axis_at]
+            for length in (each for each in lengths if each != -1):
+                rest = sizes.formula(writer, "Sub", rest, length)
+            lengths[lengths.index(-1)] = rest
+        template = f"$0.split([{_places(count, 1)}], {order.index(axis_at)})"
+        made = writer.step(template, var, *lengths, count=count)
     else:
+        writer.numbers(op.inputs[1])  # which refuses lengths that depend on the data
         parts = Setting("sizes", tuple(writer.fixed(op[n], axis_at) for n in range(count)))
         made = writer.step(f"$0.split($1, {order.index(axis_at)})", var, parts, count=count)
     return [Tensor(each, order) for each in made]
@@ -110,11 +117,9 @@ def _strided_slice(writer: Writer, op: Op) -> Tensor:
 
 
 def _slice(writer: Writer, op: Op) -> Tensor:
-    (var, order), old, new = writer.tensor(op.inputs[0]), op.inputs[0], op[0]
+    (var, order), old = writer.tensor(op.inputs[0]), op.inputs[0]
     for axis, (start, count) in enumerate(zip(*map(writer.numbers, op.inputs[1:]), strict=True)):
-        if all(
-            a[axis] == b[axis] for a, b in zip(*map(writer.trials.sizes, (old, new)), strict=True)
-        ) and not isinstance(count, Size):
+        if start == 0 and count in (-1, writer.shape(old)[axis]):
             continue
         if count == -1:
             count = sizes.formula(writer, "Sub", sizes.measured(writer, old)[axis], start)
@@ -127,11 +132,8 @@ def _slice(writer: Writer, op: Op) -> Tensor:
 def padded(writer: Writer, x: Tensor, pairs: Mapping[int, Sequence[Any]], more: str = "") -> Var:
     """`pairs` has what goes before and after each of the source's axes."""
     amounts = [n for axis in reversed(x.order) for n in pairs.get(axis, (0, 0))]
-    while (
-        amounts
-        and amounts[-2:] == [0, 0]
-        and not ("mode" in more and len(amounts) <= 2 * len(x.order) - 4)
-    ):
+    least = 2 * len(x.order) - 4 if "mode" in more else 0  # a mode wants every spatial axis
+    while len(amounts) > least and amounts[-2:] == [0, 0]:
         del amounts[-2:]
     if not any(amounts):
         return x.var
@@ -149,16 +151,18 @@ def _pad(writer: Writer, op: Op) -> Tensor:
         x = Tensor(writer.turned(x, channels_first(rank)), channels_first(rank))
     if mode == "CONSTANT":
         value = writer.constant(op.inputs[2]) if op.inputs[2:] else 0
-        more = (
-            f", value={str(value).replace('inf', 'torch.inf').replace('nan', 'torch.nan')}"
-            if value
-            else ""
-        )
-    elif mode == "REFLECT" or set(amounts) <= {0, 1}:
-        more = f', mode="{"reflect" if mode == "REFLECT" else "replicate"}"'
-    else:
-        raise Inexpressible("that repeats the edge")
-    return Tensor(padded(writer, x, pairs, more), x.order)
+        more = f", value={expressions.literal(value)}" if value else ""
+        return Tensor(padded(writer, x, pairs, more), x.order)
+    is_native = 3 <= rank <= 5 and not any(n for axis in x.order[:2] for n in pairs[axis])
+    if is_native and (mode == "REFLECT" or set(amounts) <= {0, 1}):
+        more = ', mode="reflect"' if mode == "REFLECT" else ', mode="replicate"'
+        return Tensor(padded(writer, x, pairs, more), x.order)
+    var = x.var
+    for at, axis in enumerate(x.order):
+        if any(pairs[axis]):
+            template = f"pad_mirrored($0, {at}, $1, $2, skip={int(mode == 'REFLECT')})"
+            var = writer.emit(template, var, *pairs[axis])
+    return Tensor(var, x.order)
 
 
 def _tile(writer: Writer, op: Op) -> Tensor:
@@ -179,16 +183,12 @@ def _broadcast(writer: Writer, op: Op) -> Tensor:
     return Tensor(writer.emit(template, x, *(shape[axis] for axis in order)), order)
 
 
-def _dtype(writer: Writer, edge: Edge) -> Code:
-    kinds = {"b": "bool", "i": "long", "u": "long"}
-    return Code(f"torch.{kinds.get(writer.trials.dtype(edge).kind, writer.float_method)}")
-
-
 def _filled(writer: Writer, op: Op, shape: list[Any], value: Edge) -> Tensor:
     if (number := writer.scalar(value)) is None:
-        raise Inexpressible("with a value that depends on the data")
+        template = f"$0.expand({_places(len(shape), 1) or '()'})"
+        return Tensor(writer.emit(template, writer.tensor(value).var, *shape), in_place(len(shape)))
     sized = f"({_places(len(shape), 3)}{',' * (len(shape) == 1)})"
-    given = (writer.anchor(shape), number, _dtype(writer, op[0]), *shape)
+    given = (writer.anchor(shape), number, Code(f"torch.{writer.method(op[0])}"), *shape)
     return Tensor(writer.emit(f"$0.new_full({sized}, $1, dtype=$2)", *given), in_place(len(shape)))
 
 
@@ -206,8 +206,12 @@ def _gather(writer: Writer, op: Op) -> Tensor:
     (var, order), indices = writer.tensor(op.inputs[0]), op.inputs[1]
     axis = writer.constant(op.inputs[2]) % len(order) if op.inputs[2:] else 0
     at, whole = order.index(axis), (None, None, 1)
-    if op.attributes.get("batch_dims"):
-        raise Inexpressible("for each example")
+    if batch_axes := op.attributes.get("batch_dims"):
+        if op.inputs[2:] and batch_axes != axis:
+            raise Inexpressible("for each example, along a later axis")
+        given = (writer.turned(edge, in_place(writer.rank(edge))) for edge in op.inputs[:2])
+        var = writer.emit(f"gather_each($0, $1, {batch_axes})", *given)
+        return Tensor(var, in_place(writer.rank(op[0])))
     if not writer.rank(indices) and (number := writer.scalar(indices)) is not None:
         return Tensor(_indexed(writer, var, [*[whole] * at, number]), without(order, [axis]))
     (chosen, own), extra = writer.tensor(indices), writer.rank(indices) - 1
@@ -216,16 +220,18 @@ def _gather(writer: Writer, op: Op) -> Tensor:
     return Tensor(writer.emit(f"$0[{':, ' * at}$1]", var, chosen), made)
 
 
+def _gather_points(writer: Writer, op: Op) -> Tensor:
+    given = (writer.turned(edge, in_place(writer.rank(edge))) for edge in op.inputs)
+    return Tensor(writer.emit("$0[$1.unbind(-1)]", *given), in_place(writer.rank(op[0])))
+
+
 def _one_hot(writer: Writer, op: Op) -> Tensor:
     """An index that is out of range gives no hot place, where `F.one_hot` would raise."""
-    ids, depth = (
-        writer.turned(op.inputs[0], in_place(writer.rank(op.inputs[0]))),
-        writer.numbers(op.inputs[1])[0],
-    )
-    on, off = (writer.numbers(edge)[0] for edge in op.inputs[2:])
+    ids = writer.turned(op.inputs[0], in_place(writer.rank(op.inputs[0])))
+    depth, on, off = (writer.numbers(edge)[0] for edge in op.inputs[1:])
     var = writer.emit("$0.unsqueeze(-1) == torch.arange($1, device=$0.device)", ids, depth)
     if (on, off) == (1, 0):
-        var = writer.emit(f"$0.{_dtype(writer, op[0]).removeprefix('torch.')}()", var)
+        var = writer.emit(f"$0.{writer.method(op[0])}()", var)
     else:
         var = writer.emit("torch.where($0, $1, $2)", var, on, off)
     axis, rank = op.attributes.get("axis", -1) % writer.rank(op[0]), writer.rank(op[0])
@@ -252,6 +258,17 @@ def _band(writer: Writer, op: Op) -> Tensor:
     return Tensor(writer.emit(f"$0{calls}", writer.turned(op.inputs[0], order)), order)
 
 
+def _diagonal(writer: Writer, op: Op) -> Tensor:
+    """Makes the main diagonal of a square matrix, as `tf.eye` does, or takes one."""
+    is_taken = "Part" in op.type
+    usual = [0, 0] if is_taken else [0, -1, -1, 0]
+    if [writer.scalar(edge) for edge in op.inputs[1:]] not in ([], usual):
+        raise Inexpressible("other than the main one")
+    x = writer.turned(op.inputs[0], in_place(writer.rank(op.inputs[0])))
+    var = writer.emit("$0.diagonal(0, -2, -1)" if is_taken else "$0.diag_embed()", x)
+    return Tensor(var, in_place(writer.rank(op[0])))
+
+
 def _branch(writer: Writer, op: Op) -> Any:
     predicate, if_true, if_false = op.inputs
     if not isinstance(choice := writer.scalar(predicate), Size | None):
@@ -269,6 +286,8 @@ RULES: dict[str, Callable[[Writer, Op], Any]] = {
     **dict.fromkeys(("Split", "SplitV"), _split),
     **dict.fromkeys(("Pad", "PadV2", "MirrorPad"), _pad),
     **dict.fromkeys(("Gather", "GatherV2", "ResourceGather"), _gather),
+    **{f"MatrixDiag{part}{v}": _diagonal for part in ("", "Part") for v in ("", "V2", "V3")},
+    "GatherNd": _gather_points,
     "Pack": _pack,
     "StridedSlice": _strided_slice,
     "Slice": _slice,

@@ -8,7 +8,15 @@ from weightpack._core.dtypes import Shape
 from weightpack._graph.ops import Edge, Op
 from weightpack._port.rules import sizes
 from weightpack._port.steps import Setting
-from weightpack._port.writer import Tensor, Writer, axes_text, channels_first, in_place, without
+from weightpack._port.writer import (
+    Inexpressible,
+    Tensor,
+    Writer,
+    axes_text,
+    channels_first,
+    in_place,
+    without,
+)
 
 _RESHAPES = ("Reshape", "ReshapeEach", "ExpandDims", "Squeeze")
 
@@ -24,9 +32,17 @@ def _merged(axes: Sequence[_Axis]) -> _Axis:
     return tuple(map(math.prod, zip(*axes, strict=True)))
 
 
+def _is_told_by_data(writer: Writer, op: Op) -> bool:
+    return any(isinstance(writer.held.get(edge), Tensor) for edge in op.inputs[1:])
+
+
 def _reshape(writer: Writer, op: Op) -> Tensor:
+    if _is_told_by_data(writer, op):
+        raise Inexpressible("to a shape that depends on the data")
     source = op.inputs[0]
     while source.op.type in _RESHAPES and writer.uses[source] == 1:
+        if _is_told_by_data(writer, source.op):
+            break
         source = source.op.inputs[0]
     old, new = (_axes_of(writer.trials.sizes(edge)) for edge in (source, op[0]))
     if [axis for axis in old if set(axis) != {1}] == [axis for axis in new if set(axis) != {1}]:
@@ -128,9 +144,22 @@ def _blocks(writer: Writer, op: Op) -> Tensor:
     )
 
 
+def _patches(writer: Writer, op: Op) -> Tensor:
+    """Each patch becomes a pixel, with its rows outermost and its channels innermost."""
+    size, strides, rates = (tuple(op.attributes[n][1:3]) for n in ("ksizes", "strides", "rates"))
+    if rates != (1, 1):
+        raise Inexpressible("with gaps")
+    var = writer.turned(op.inputs[0], channels_first(4))
+    window = Setting("patch", size), Setting("strides", strides)
+    if op.attributes["padding"] == "SAME":
+        var = writer.emit("pad_same($0, $1, $2)", var, *window)
+    return Tensor(writer.emit("patches_of($0, $1, $2)", var, *window), in_place(4))
+
+
 RULES: dict[str, Callable[[Writer, Op], Any]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     "Transpose": _transpose,
+    "ExtractImagePatches": _patches,
     "Unpack": _unpack,
     "DepthToSpace": _blocks,
     "SpaceToDepth": _blocks,

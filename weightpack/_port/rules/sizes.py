@@ -18,9 +18,10 @@ _FORMULAS = {
     "Rsqrt": "pow($0, -0.5)", "Floor": "$0 // 1", "Ceil": "-(-$0 // 1)", "Round": "round($0)",
     "Equal": "$0 == $1", "NotEqual": "$0 != $1", "Less": "$0 < $1", "LessEqual": "$0 <= $1",
     "Greater": "$0 > $1", "GreaterEqual": "$0 >= $1", "Select": "$1 if $0 else $2",
-    "SelectV2": "$1 if $0 else $2",
+    "SelectV2": "$1 if $0 else $2", "Abs": "abs($0)", "Square": "pow($0, 2)",
 }  # fmt: skip
 _NEUTRAL = {"Add": 0, "AddV2": 0, "Mul": 1}
+_REDUCING = {"Prod": "Mul", "Sum": "Add", "Max": "Maximum", "Min": "Minimum"}
 _MOVES = "Pack Unpack Concat ConcatV2 StridedSlice Slice Gather GatherV2 Reshape ExpandDims Squeeze"
 _MOVING = frozenset((*_MOVES.split(), "Split", "SplitV", "ReverseV2", "Transpose"))
 
@@ -43,8 +44,8 @@ def folded(writer: Writer, op: Op) -> list[Array] | None:
 def _symbolic(writer: Writer, op: Op, values: list[Array]) -> Sequence[Any] | None:
     if op.type in _MOVING:
         return evaluate(op, values)
-    if op.type in ("Prod", "Sum") and values[0].ndim == 1:
-        each = functools.partial(formula, writer, "Mul" if op.type == "Prod" else "Add")
+    if op.type in _REDUCING and values[0].ndim == 1:
+        each = functools.partial(formula, writer, _REDUCING[op.type])
         total = functools.reduce(each, values[0])
         return [[total] if op.attributes.get("keep_dims") else total]
     if op.type == "Cast":
@@ -80,18 +81,16 @@ def _settled(value: Any, dtype: np.dtype[Any]) -> Array:
 
 def measured(writer: Writer, edge: Edge) -> list[Any]:
     """Each size of a tensor."""
-    shape = writer.shape(edge)
+    shape = (None,) * writer.rank(edge) if edge.op in writer.doubted else writer.shape(edge)
     if None not in shape:
         return list(shape)
     var, order = writer.tensor(edge)
-    return [
-        Size(
-            writer.emit(f"$0.size({order.index(axis)})", var, hint="size" if axis else "batch"), var
-        )
-        if size is None
-        else size
-        for axis, size in enumerate(shape)
-    ]
+
+    def free(axis: int) -> Size:
+        hint = "size" if axis else "batch"
+        return Size(writer.emit(f"$0.size({order.index(axis)})", var, hint=hint), var)
+
+    return [free(axis) if size is None else size for axis, size in enumerate(shape)]
 
 
 def _shapes(writer: Writer, op: Op) -> list[Array]:
