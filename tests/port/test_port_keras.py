@@ -58,6 +58,23 @@ def siamese(keras, layers):
     return keras.Model(inputs, outputs), [random(5, 5, 5, 2), random(5, 5, 5, 2, seed=1)]
 
 
+def volume(keras, layers):
+    stack = [
+        keras.Input((None, 5, 4, 2)),
+        layers.Conv3D(4, 2, (2, 1, 1), "same"),
+        layers.BatchNormalization(axis=2),
+        layers.LayerNormalization(axis=[2, 4]),
+        layers.MaxPooling3D(2, padding="same"),
+        layers.PReLU(shared_axes=[1]),
+        layers.Conv3DTranspose(2, 2, 2),
+        layers.Dropout(0.5, (None, 1, None, None, None)),
+        layers.Permute((2, 1, 4, 3)),
+        layers.Softmax((1, 3)),
+        layers.Reshape((-1, 8)),
+    ]
+    return keras.Sequential(stack), [random(5, 7, 5, 4, 2)]
+
+
 def double(keras, layers):
     stack = [keras.Input((3,)), layers.Dense(4, "elu", dtype="float64")]
     return keras.Sequential(stack), [random(5, 3)]
@@ -77,6 +94,7 @@ def half(keras, layers):
         (sequence, "a.h5"),
         (sequence, "saved"),
         (siamese, "a.h5"),
+        (volume, "a.keras"),
         (double, "a.keras"),
         (half, "a.h5"),
     ],

@@ -128,6 +128,14 @@ OPS = {
         for options in ({}, {"align_corners": True}, {"half_pixel_centers": True})
         for to in ([9, 17], tf.shape(x)[1:3] * 2, tf.shape(x)[1:3] // 2 * 4)
     ],
+    "cubic": lambda x: [
+        tf1.image.resize_bicubic(x, tf.shape(x)[1:3] * 2, **{option: True})
+        for option in ("align_corners", "half_pixel_centers")
+    ],
+    "norms": lambda x: [
+        normed(x, [1, 2, 3]), normed(x, [1]), normed(x, [3]),
+        tf1.nn.fused_batch_norm(x, weight(4, name="gamma"), weight(4, name="beta"))[0],
+    ],
     "dilated": lambda x: tf.nn.atrous_conv2d(x, weight(3, 3, 4, 2), 2, "SAME"),
 }  # fmt: skip
 

@@ -12,6 +12,7 @@ WIDTH = 88
 INDENT = "    "
 
 _PLACE = re.compile(r"\$(\d+)")
+_STATEMENT = re.compile(r"(return |[\w, ]+ = )(.*)")
 _LEVELS = ("if else", "== != < <= > >=", "|", "&", "+ -", "* / // % @")
 _BINDING = {operator: level for level, each in enumerate(_LEVELS) for operator in each.split()}
 _UNARY, _ATOM = len(_LEVELS), len(_LEVELS) + 1
@@ -74,12 +75,50 @@ def filled(template: str, operands: Sequence[str]) -> str:
     return re.sub(r"(\[|, )(\w*) ?: (\w+)(?=[\],])", r"\1\2:\3", _PLACE.sub(operand, template))
 
 
+def _cut(text: str, pattern: str) -> list[str]:
+    """The parts between the matches that are in no brackets."""
+    outside = {at for at, _ in _outside(text)}
+    cuts = [match for match in re.finditer(pattern, text) if match.start() in outside]
+    starts, ends = [0, *(cut.end() for cut in cuts)], [*(cut.start() for cut in cuts), len(text)]
+    return [text[start:end] for start, end in zip(starts, ends, strict=True)]
+
+
+def _terms(text: str) -> list[str]:
+    """It is cut before each of its loosest operators."""
+    operators = [re.escape(each) for each, level in _BINDING.items() if level == _binding(text)]
+    return _cut(text, f" (?=({'|'.join(operators)}) )") if operators else [text]
+
+
+def _links(text: str) -> list[str]:
+    """The calls of a chain of three or more."""
+    links = _cut(text, r"(?<=[)\]])(?=\.)")
+    return links if len(links) > 2 else [text]
+
+
+def _needs_parentheses(value: str) -> bool:
+    """Whether a formatter would rather put it in parentheses than break its last brackets."""
+    terms = _terms(value)
+    if len(_cut(value, ", ")) > 1 or len(terms) > 2 or len(_links(value)) > 1:
+        return True
+    return len(terms) == 2 and (value[-1] != ")" or value.endswith("()")) and value[0] != "("
+
+
+def _enclosed(value: str, depth: int) -> list[str]:
+    if len(items := _cut(value, ", ")) > 1:
+        return [line for item in items for line in wrapped(f"{item},", depth)]
+    parts = [value]
+    for split in (_terms, _links):
+        fits = WIDTH - len(INDENT * depth)
+        parts = [each for part in parts for each in (split(part) if len(part) > fits else [part])]
+    return [line for part in parts for line in wrapped(part, depth)]
+
+
 def wrapped(line: str, depth: int) -> list[str]:
     """A long line is broken in its last brackets, with an item to a line if one won't do."""
     margin = INDENT * depth
-    is_tuple = line.startswith("return ") and any(each == "," for _, each in _outside(line))
-    if is_tuple and len(margin + line) > WIDTH:
-        line = f"return ({line.removeprefix('return ')})"
+    statement = _STATEMENT.fullmatch(line)
+    if statement and len(margin + line) > WIDTH and _needs_parentheses(statement[2]):
+        return [f"{margin}{statement[1]}(", *_enclosed(statement[2], depth + 1), f"{margin})"]
     brackets = [at for at, character in _outside(line) if character in "([])"]
     pairs = [(a, b) for a, b in zip(brackets[::2], brackets[1::2], strict=True) if b > a + 1]
     if len(margin + line) <= WIDTH or not pairs:

@@ -32,6 +32,22 @@ def space_to_depth(x, block):
     return x.transpose(1, 2).flatten(1, 2)
 
 
+def space_to_batch(x, blocks, padding):
+    """Deals out the pixels to several images, so that a convolution is dilated."""
+    for n, block in reversed(list(enumerate(blocks))):
+        x = F.pad(x.movedim(n + 2, -1), padding[2 * n : 2 * n + 2])
+        x = x.unflatten(-1, (-1, block)).movedim(-1, 0).flatten(0, 1)
+        x = x.movedim(-1, n + 2)
+    return x
+
+
+def batch_to_space(x, blocks, crops):
+    for n, block in enumerate(blocks):
+        x = x.movedim(n + 2, -1).unflatten(0, (block, -1)).movedim(0, -1).flatten(-2)
+        x = x[..., crops[2 * n] : x.size(-1) - crops[2 * n + 1]].movedim(-1, n + 2)
+    return x
+
+
 def patches_of(x, size, strides):
     """Takes channels first, and gives each patch's pixels and channels as the last axis."""
     x = x.unfold(2, size[0], strides[0]).unfold(3, size[1], strides[1])

@@ -74,8 +74,9 @@ def _docstring(lines: Sequence[str]) -> list[str]:
     import textwrap
 
     text = '"""' + " ".join(lines)
+    # Room for the closing quotes makes two lines of it, since a formatter would close one line.
     return [
-        *textwrap.wrap(text, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT),
+        *textwrap.wrap(text, WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT),
         f'{INDENT}"""',
     ]
 

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from weightpack._graph.ops import Edge, Op, value_of
 from weightpack._graph.running import refusals
 from weightpack._graph.running.extracting import Extract
@@ -24,8 +26,8 @@ def translated(extract: Extract, trials: Trials) -> Block:
     for name, op in extract.inputs.items():
         writer.inputs.append(Var(name))
         writer.op, var, dtype = op, writer.inputs[-1], trials.dtype(op[0])
-        if dtype.itemsize < 4 and dtype.kind != "b":
-            var = writer.emit(f"$0.{'long' if dtype.kind in 'iu' else 'float'}()", var, path=())
+        if _needs_cast(writer, dtype):
+            var = writer.emit(f"$0.{writer.method(op[0])}()", var, path=())
         writer.held[op[0]] = Tensor(var, in_place(writer.rank(op[0])))
     for writer.op in extract.ops:
         if writer.op.type not in ("Placeholder", "Weight") and writer.op[0] not in writer.held:
@@ -44,6 +46,15 @@ def translated(extract: Extract, trials: Trials) -> Block:
         if module and module.recipes and (shared[module.path] > 1 or not module.path):
             module.path = (*module.path, _KERNEL_WORD.sub("", writer.words[module]))
     return Block(writer.inputs, _chained(steps), results)
+
+
+def _needs_cast(writer: Writer, dtype: np.dtype[Any]) -> bool:
+    """Keras casts an input to its layer's precision, where PyTorch would raise."""
+    if dtype == np.float32:
+        return writer.float_method == "double"
+    if dtype == np.float64:
+        return writer.float_method == "float" and "float32" in writer.precisions
+    return dtype.itemsize < 4 and dtype.kind != "b"
 
 
 def _result(writer: Writer, edge: Edge) -> Var:

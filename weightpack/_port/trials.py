@@ -142,6 +142,14 @@ class Trials:
         # Tiny ones show what is clipped, as `x[:, :10]` is. PyTorch may refuse them, unlike `run`.
         self._add([changed(lambda size, axis: 1 + axis, inner)], is_checked=False)
 
+    def _channels(self, trial: Trial) -> list[int]:
+        """Given more channels, a convolution would not fail: it would take them as groups."""
+        return [
+            trial.shapes[op.inputs[0]][1 if op.attributes["channels_first"] else -1]
+            for op in self._program.extract.ops
+            if op.type == "Convolution" and op[0] in trial.shapes
+        ]
+
     def _has_varied(self, key: _Axis) -> bool:
         return self.shape(self._placeholders[key[0]][0])[key[1]] is None
 
@@ -152,6 +160,8 @@ class Trials:
             try:
                 trial = self._run({n: _resized(n, x, sizes) for n, x in first.inputs.items()})
             except WeightpackError:
+                continue
+            if self._channels(trial) != self._channels(first):
                 continue
             if _has_same_ranks(first, trial) or (is_checked and self._free.issuperset(sizes)):
                 self._all.append(trial)

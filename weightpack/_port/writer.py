@@ -49,6 +49,10 @@ class Tensor(NamedTuple):
     var: Var
     order: Order
 
+    def axes_for(self, order: Order) -> Order:
+        """What `permute` takes to give it this order."""
+        return tuple(map(self.order.index, order))
+
 
 @dataclass(frozen=True, eq=False)
 class Size:
@@ -118,12 +122,10 @@ class Writer:
         self.doubted: set[Op] = set()
         """Refused ops and what follows them. Their sizes may depend on the data."""
         self.uses = Counter([*outputs, *(edge for op in ops for edge in op.inputs)])
-        is_double = any(
-            trials.dtype(op[0]) == np.float64
-            for op in ops
-            if op.type == "Weight" and trials.reached(op[0])
-        )
-        self.float_method = "double" if is_double else "float"
+        self.precisions = {
+            trials.dtype(op[0]).name for op in ops if op.type == "Weight" and trials.reached(op[0])
+        }
+        self.float_method = "double" if "float64" in self.precisions else "float"
         self._places = {op: place for place, op in enumerate(ops)}
         self._turned: dict[tuple[Var, Order], Var] = {}
         self._layers: dict[str, Module] = {}
@@ -204,17 +206,20 @@ class Writer:
 
     def is_turned(self, edge: Edge, order: Order) -> bool:
         x = self.tensor(edge)
-        return x.order == order or (x.var, order) in self._turned
+        return x.order == order or (x.var, x.axes_for(order)) in self._turned
 
     def turned(self, given: Edge | Tensor, order: Order) -> Var:
         x = given if isinstance(given, Tensor) else self.tensor(given)
-        if x.order != order and (x.var, order) not in self._turned:
-            axes = [x.order.index(axis) for axis in order]
+        if x.order == order:
+            return x.var
+        # A transpose gives one var several orders, so a turn is known by what it does to the var.
+        axes = x.axes_for(order)
+        if (x.var, axes) not in self._turned:
             swapped = tuple(n for n, axis in enumerate(axes) if axis != n)
-            call = f"transpose{swapped}" if len(swapped) == 2 else f"permute{tuple(axes)}"
-            outside: dict[str, Any] = {"path": (), "op": None} if not self._layers else {}
-            self._turned[x.var, order] = self.emit(f"$0.{call}", x.var, **outside)
-        return self._turned.get((x.var, order), x.var)
+            call = f"transpose{swapped}" if len(swapped) == 2 else f"permute{axes}"
+            outside: dict[str, Any] = {"path": (), "op": None} if x.var in self.inputs else {}
+            self._turned[x.var, axes] = self.emit(f"$0.{call}", x.var, **outside)
+        return self._turned[x.var, axes]
 
     def operand(self, edge: Edge, order: Order, shape: FreeShape | None = None) -> Any:
         """What broadcasts against a tensor in this order. `shape` adds axes of length 1."""
@@ -234,7 +239,8 @@ class Writer:
             if _key(weight.weight.op) not in self._owners:
                 return self._bare(weight.weight.op, tuple(sizes), **moves)
         if shape not in (None, own):
-            made = self.emit("$0.reshape($1)", self.turned(edge, in_place(len(own))), padded)
+            told = tuple(-1 if size is None else size for size in padded)
+            made = self.emit("$0.reshape($1)", self.turned(edge, in_place(len(own))), told)
             return self.turned(Tensor(made, in_place(len(order))), order)
         added = len(order) - len(own)
         var = self.turned(edge, tuple(axis - added for axis in order if axis >= added))

@@ -144,6 +144,18 @@ def _blocks(writer: Writer, op: Op) -> Tensor:
     )
 
 
+def _batches(writer: Writer, op: Op) -> Tensor:
+    """What is left of a dilated convolution whose padding is computed from a free size."""
+    rank, blocks = writer.rank(op[0]), tuple(writer.constant(op.inputs[1]))
+    order, amounts = channels_first(rank), writer.numbers(op.inputs[2])
+    if len(blocks) != rank - 2:
+        raise Inexpressible("of only some axes")
+    function = "space_to_batch" if op.type == "SpaceToBatchND" else "batch_to_space"
+    places = ", ".join(f"${n + 2}" for n in range(len(amounts)))
+    given = writer.turned(op.inputs[0], order), Setting("dilation", blocks), *amounts
+    return Tensor(writer.emit(f"{function}($0, $1, ({places}))", *given), order)
+
+
 def _patches(writer: Writer, op: Op) -> Tensor:
     """Each patch becomes a pixel, with its rows outermost and its channels innermost."""
     size, strides, rates = (tuple(op.attributes[n][1:3]) for n in ("ksizes", "strides", "rates"))
@@ -160,6 +172,8 @@ RULES: dict[str, Callable[[Writer, Op], Any]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     "Transpose": _transpose,
     "ExtractImagePatches": _patches,
+    "SpaceToBatchND": _batches,
+    "BatchToSpaceND": _batches,
     "Unpack": _unpack,
     "DepthToSpace": _blocks,
     "SpaceToDepth": _blocks,

@@ -1,7 +1,7 @@
 """Convolutions, pooling and resizing. Padding is an argument wherever PyTorch can express it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from weightpack._graph.ops import Op
 from weightpack._graph.windows import Padding, Window, space_of
 from weightpack._port.rules.movement import padded
-from weightpack._port.steps import Setting, Var
+from weightpack._port.rules.sizes import formula, measured
+from weightpack._port.steps import Module, Setting, Var
 from weightpack._port.writer import (
     Inexpressible,
     Part,
@@ -100,8 +101,8 @@ def _transposed(writer: Writer, op: Op) -> Tensor:
     told = op.named.get("output_shape")
     wanted = space_of(writer.numbers(told), is_first) if told else ()
     # A size that comes from another tensor, as in a U-Net, may be odd or even.
-    measured = writer.tensor(op.inputs[0]).var
-    is_told = any(isinstance(n, Size) and n.anchor is not measured for n in wanted)
+    own = writer.tensor(op.inputs[0]).var
+    is_told = any(isinstance(n, Size) and n.anchor is not own for n in wanted)
     before = [0] * rank if is_told else [pair[0] for pair in window.padding_for(made)]
     axes = zip(given, made, window.strides, window.spans, before, strict=True)
     extra = [0 if is_told else m - (n - 1) * s - span + 2 * b for n, m, s, span, b in axes]
@@ -113,15 +114,34 @@ def _transposed(writer: Writer, op: Op) -> Tensor:
     parts = {"weight": Part(kernel, (rank + 1, rank, *range(rank))), "bias": bias and Part(bias)}
     if not (module := writer.layer(f"nn.ConvTranspose{rank}d", "deconv", settings, parts)):
         raise Inexpressible("whose kernel is computed or shared")
-    var = writer.emit("$m($0)", x.var, module=module)
     if is_told:
-        if window.padding != "same" or any(map(int.__lt__, window.spans, window.strides)):
-            raise Inexpressible("to a free size that it does not cover")
-        places = ", ".join(f"${n + 1}" for n in range(rank))
-        var = writer.emit(f"crop_center($0, {places})", var, *wanted)
-    elif min(extra) < 0:
+        return Tensor(_to_size(writer, op, window, module, wanted), x.order)
+    var = writer.emit("$m($0)", x.var, module=module)
+    if min(extra) < 0:
         var = writer.emit(f"$0[..., {', '.join(f':{n}' if n < 0 else ':' for n in extra)}]", var)
     return Tensor(var, x.order)
+
+
+def _to_size(writer: Writer, op: Op, window: Window, module: Module, wanted: Sequence[Any]) -> Var:
+    """`output_size` adds what the windows don't reach, and "same" cuts what they overshoot."""
+    x, places = _input(writer, op), ", ".join(f"${n + 1}" for n in range(len(wanted)))
+    sized = f"$m($0, output_size=[{places}])"
+    if window.padding == "valid":
+        return writer.emit(sized, x.var, *wanted, module=module)
+    if window.padding != "same":
+        raise Inexpressible("to a free size, with padding of its own")
+    if all(map(int.__ge__, window.spans, window.strides)):
+        var = writer.emit("$m($0)", x.var, module=module)
+    else:
+        given, least = measured(writer, op.inputs[0]), []
+        for axis, stride, span, size in zip(
+            x.order[2:], window.strides, window.spans, wanted, strict=True
+        ):
+            steps = formula(writer, "Mul", given[axis], stride)
+            reach = formula(writer, "Sub", steps, stride - span)
+            least.append(formula(writer, "Maximum", reach, size))
+        var = writer.emit(sized, x.var, *least, module=module)
+    return writer.emit(f"crop_center($0, {places})", var, *wanted)
 
 
 def _pool(writer: Writer, op: Op) -> Tensor:
@@ -167,9 +187,9 @@ def _resize(writer: Writer, op: Op) -> Tensor:
     x, size = _input(writer, op), writer.numbers(op.inputs[1])
     aligns, centers = map(op.attributes.get, ("align_corners", "half_pixel_centers"))
     old, new = (np.array(writer.trials.sizes(edge))[:, 1:3] for edge in (op.inputs[0], op[0]))
-    factors, measured = new // old, writer.tensor(op.inputs[0]).var
+    factors, own = new // old, writer.tensor(op.inputs[0]).var
     is_own = all(
-        each.anchor is measured if isinstance(each, Size) else given is not None
+        each.anchor is own if isinstance(each, Size) else given is not None
         for each, given in zip(size, writer.shape(op.inputs[0])[1:3], strict=True)
     )
     is_scaled = is_own and (factors[0] * old == new).all()
