@@ -217,7 +217,7 @@ class Writer:
         if (x.var, axes) not in self._turned:
             swapped = tuple(n for n, axis in enumerate(axes) if axis != n)
             call = f"transpose{swapped}" if len(swapped) == 2 else f"permute{axes}"
-            outside: dict[str, Any] = {"path": (), "op": None} if x.var in self.inputs else {}
+            outside: dict[str, Any] = {"path": (), "op": None} if not self._layers else {}
             self._turned[x.var, axes] = self.emit(f"$0.{call}", x.var, **outside)
         return self._turned[x.var, axes]
 
