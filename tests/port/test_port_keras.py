@@ -69,7 +69,7 @@ def volume(keras, layers):
         layers.Conv3DTranspose(2, 2, 2),
         layers.Dropout(0.5, (None, 1, None, None, None)),
         layers.Permute((2, 1, 4, 3)),
-        layers.Softmax((1, 3)),
+        layers.Softmax(1),
         layers.Reshape((-1, 8)),
     ]
     return keras.Sequential(stack), [random(5, 7, 5, 4, 2)]

@@ -25,7 +25,7 @@ def whole(x):
     return tf.cast(x * 5, tf.int32)
 
 
-def check(folder, build, examples=IMAGES, shape=(None, None, None, 4), **keywords):
+def check(folder, build, examples=IMAGES, shape=(None, None, None, 4), tolerance=1e-4, **keywords):
     with session() as live:
         x = tf1.placeholder(examples[0].dtype, shape, "x")
         outputs = [tf.identity(y, f"y{n}") for n, y in enumerate(tf.nest.flatten(build(x)))]
@@ -35,7 +35,7 @@ def check(folder, build, examples=IMAGES, shape=(None, None, None, 4), **keyword
         (folder / "g.pb").write_bytes(frozen.SerializeToString())
         cases = [([each], live.run(outputs, {x: each})) for each in examples]
     model = ported(folder / "g.pb", folder / "port", outputs=names, **keywords)
-    assert_like(model, cases, folder / "port")
+    assert_like(model, cases, folder / "port", tolerance)
 
 
 def each_of(names, *operands):
@@ -128,10 +128,6 @@ OPS = {
         for options in ({}, {"align_corners": True}, {"half_pixel_centers": True})
         for to in ([9, 17], tf.shape(x)[1:3] * 2, tf.shape(x)[1:3] // 2 * 4)
     ],
-    "cubic": lambda x: [
-        tf1.image.resize_bicubic(x, tf.shape(x)[1:3] * 2, **{option: True})
-        for option in ("align_corners", "half_pixel_centers")
-    ],
     "norms": lambda x: [
         normed(x, [1, 2, 3]), normed(x, [1]), normed(x, [3]),
         tf1.nn.fused_batch_norm(x, weight(4, name="gamma"), weight(4, name="beta"))[0],
@@ -147,6 +143,15 @@ def test_ops(tmp_path, name, is_turned):
         return OPS[name](tf.nn.max_pool2d(x, [1, 2], 1, "VALID") if is_turned else x)
 
     check(tmp_path, build, example=random(2, 16, 16, 4))
+
+
+@pytest.mark.parametrize("option", ["align_corners", "half_pixel_centers"])
+def test_cubic_resizing(tmp_path, option):
+    def build(x):
+        return tf1.image.resize_bicubic(x, tf.shape(x)[1:3] * 2, **{option: True})
+
+    # TensorFlow rounds a position to 1/1024 of a pixel, and PyTorch does not.
+    check(tmp_path, build, tolerance=5e-3 if option == "align_corners" else 1e-4)
 
 
 PAIRS = st.tuples(st.integers(1, 4), st.integers(1, 4))

@@ -31,7 +31,7 @@ def assert_like(model, cases, folder, tolerance=1e-4):
             assert tensor.is_floating_point() == (wanted.dtype.kind == "f"), f"output {n}"
             np.testing.assert_allclose(tensor.detach(), wanted, tolerance, tolerance, True, f"{n}")
     if trained := [each for each in model.parameters() if each.requires_grad]:
-        sum(each.square().sum() for each in found).backward()
+        sum(each.sum() for each in found).backward()
         assert all(each.grad is not None for each in trained)
     for job in (["check", "--extend-select=I,B"], ["format", "--diff"]):
         arguments = [find_ruff_bin(), *job, "--isolated", "--no-cache", Path(folder) / "model.py"]

@@ -49,7 +49,9 @@ def _normed(
     if not (module := writer.layer(constructor, "norm", settings, parts, constants)):
         return None
     x = writer.turned(op.inputs[0], order)
-    return Tensor(writer.emit("$m($0)", x, module=module, follows=True), order)
+    # PyTorch's group norm can crash in the backward pass if its input's memory is channels-last.
+    template = "$m($0.contiguous())" if constructor == "nn.GroupNorm" else "$m($0)"
+    return Tensor(writer.emit(template, x, module=module, follows=True), order)
 
 
 def _or_refuse(made: Tensor | None) -> Tensor:
