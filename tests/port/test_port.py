@@ -165,3 +165,14 @@ def test_a_recurrent_layer_drops_the_same_inputs_at_every_step(tmp_path):
     is_dropped = given.grad == 0
     assert is_dropped.any()
     assert (is_dropped == is_dropped[:, :1]).all()
+
+
+def test_a_tf1_dropout_keeps_its_noise_shape(tmp_path):
+    with session() as live:
+        x = tf1.placeholder("float32", (None, 6, 40), "x") * tf1.get_variable("scale", (40,))
+        tf.identity(tf.nn.dropout(x, 0.5, noise_shape=(tf.shape(x)[0], 1, 40)), "y")
+        live.run(tf1.global_variables_initializer())
+        path = tf1.train.Saver().save(live, f"{tmp_path}/model")
+    is_dropped = ported(path, tmp_path / "port").train()(torch.ones(2, 6, 40)) == 0
+    assert is_dropped.any()
+    assert (is_dropped == is_dropped[:, :1]).all()

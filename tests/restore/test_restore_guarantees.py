@@ -337,7 +337,8 @@ def test_a_model_saved_inside_a_wrapper_loads_bare(tmp_path, keras):
 
 @pytest.mark.parametrize("by", ["layer names", "keys"])
 def test_a_function_renames_the_layers_of_a_keras_file(tmp_path, k3, by):
-    old, new = shake(models.mlp(k3, ["up", "down"], [5, 5])), models.mlp(k3, ["b", "a"], [5, 5])
+    old = shake(models.mlp(k3, ["up", "down"], [5, 5], "tanh"))
+    new = models.mlp(k3, ["b", "a"], [5, 5], "tanh")
 
     def rename(name):
         if by == "layer names":
@@ -373,7 +374,7 @@ def test_leniency_does_not_shift_layers_past_one_that_was_removed(tmp_path, kera
 
 
 def test_the_report_is_short_and_starts_with_what_needs_attention(keras):
-    old, adam = models.mlp(keras, ["stem", "fc2"]), keras.optimizers.Adam()
+    old, adam = models.mlp(keras, ["stem", "fc2"], last="tanh"), keras.optimizers.Adam()
     models.train(old, adam, 1)
     source, new = wp.tf.capture(old, adam), models.mlp(keras, ["fc1", "fc2", "top"], [7, 3, 2])
     report = str(wp.tf.restore(source, new, rename={"stem": "fc1"}, strict=False))

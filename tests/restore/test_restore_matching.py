@@ -15,7 +15,7 @@ import weightpack.tf
 def test_order_against_names_is_refused(tmp_path, keras, name):
     if name == "model.weights.h5" and keras.__version__ < "3":
         pytest.skip("Keras 2 stores no names in this file")
-    model, swapped = mlp(keras, "ab", (5, 5)), mlp(keras, "ba", (5, 5))
+    model, swapped = mlp(keras, "ab", (5, 5), "tanh"), mlp(keras, "ba", (5, 5), "tanh")
     source = save(tmp_path, name, model, keras.optimizers.SGD())
     with refused('match="name"'):
         wp.tf.restore(source, swapped)
@@ -112,7 +112,8 @@ def test_leaving_out_a_layer_does_not_shift_the_others(tmp_path, keras, name):
         whole_layer = [
             n for n in archive if n in (first[0][:-1] + "1", first[0].replace("kernel", "bias"))
         ]
-        wp.tf.restore(wp.edit(archive, exclude=first + whole_layer), fresh, strict=False)
+        rest = wp.edit(archive, exclude=first + whole_layer, no_graph=True)
+        wp.tf.restore(rest, fresh, strict=False)
     assert not np.array_equal(values(fresh)["0"], values(model)["2"])
     assert_same(values(fresh.layers[2]), values(model.layers[2]))
 

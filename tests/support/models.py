@@ -11,9 +11,9 @@ X, Y = random(16, 5), random(16, 3)
 SEQUENCES = random(16, 6, 4)
 
 
-def mlp(keras, names=("fc1", "fc2"), widths=(7, 3), **options):
+def mlp(keras, names=("fc1", "fc2"), widths=(7, 3), last=None, **options):
     layers = [
-        keras.layers.Dense(width, "tanh" if index < len(widths) - 1 else None, name=name, **options)
+        keras.layers.Dense(width, "tanh" if index < len(widths) - 1 else last, name=name, **options)
         for index, (name, width) in enumerate(zip(names, widths, strict=True))
     ]
     return keras.Sequential([keras.Input((5,)), *layers])

@@ -47,11 +47,13 @@ def grouped(flat: Block, style: Style) -> Block:
     root.path = _scope_of(root.steps)
     _by_scope(root)
     _dissolve_single(root, is_compact)
+    classes = by_class(root)
     for most_live in repeats.ROUNDS:
-        while found := repeats.best([c for c in by_class(root) if nests or not c[1:]], most_live):
+        while found := repeats.best([c for c in classes if nests or not c[1:]], most_live):
             for blocks, spans in found:
                 for block in blocks:
                     _fold(block, spans)
+            classes = by_class(root)
     _dissolve_single(root, is_compact)
     for block in list(dict.fromkeys(root.walk())):
         _stack(block, is_compact)

@@ -29,6 +29,7 @@ from weightpack._storage import Location, PathLike, StorageOptions, locate
 
 MODEL = "model.py"
 _SHORT = 150  # lines. A longer model is written again, more compactly.
+_MANY_LAYERS = 2000
 _WORTH_IT = 1.25  # times as short as the plainer style
 
 
@@ -121,7 +122,7 @@ def port(
         aside.sync([MODEL])
         if checking.is_possible():
             file = os.fspath((aside / MODEL).address)
-            return checking.largest_error(file, weights, trials.each, contents.origin)
+            return checking.largest_error(file, trials.each, contents.origin)
     warn(
         f"{destination} is unchecked, since PyTorch is not installed. To check it, run "
         "pip install 'weightpack[torch]', and then port it again with --force (overwrite=True)."
@@ -177,7 +178,8 @@ def _shortest(
     gives = " and ".join(str(trials.shape(edge)) for edge in program.extract.outputs.values())
     about = [f"Takes {takes}, and gives {gives}."]
     choices: list[tuple[float, str, Classes]] = []
-    for style in grouping.STYLES:
+    # With so many layers, a line for each block is too long already.
+    for style in grouping.STYLES[len(flat.modules) > _MANY_LAYERS :]:
         classes = Classes(grouping.grouped(flat, style))
         code = printing.module_text(classes, f"A PyTorch port of {name[-50:]}.", about, is_double)
         if code.count("\n") <= _SHORT:

@@ -66,7 +66,7 @@ Found = list[tuple[list[Block], list[tuple[int, int]]]]
 
 def best(classes: list[list[Block]], most_live: int) -> Found:
     signatures = Signatures()
-    bodies = [_Body(blocks, signatures, most_live) for blocks in classes]
+    bodies = [_Body(blocks, signatures, most_live) for blocks in classes if _has_own(blocks[0])]
     groups = [
         [_Place(b, at) for b in bodies for at in range(len(b.blocks[0].steps)) if b.may_cut[at]]
     ]
@@ -82,6 +82,11 @@ def best(classes: list[list[Block]], most_live: int) -> Found:
     for body, start in winners:
         spans.setdefault(body, []).append((start, start + winning_length))
     return [(body.blocks, own) for body, own in spans.items()]
+
+
+def _has_own(block: Block) -> bool:
+    """Whether any of its layers is not in a submodule yet."""
+    return any(module.is_layer and not module.block for module in block.modules)
 
 
 def _parted(group: list[_Place], length: int) -> Iterator[list[_Place]]:

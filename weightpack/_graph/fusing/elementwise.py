@@ -12,7 +12,7 @@ from weightpack._graph.fusing.algebra import (
     scalar_of,
     values_at,
 )
-from weightpack._graph.ops import Edge, Op, Replacement, compound
+from weightpack._graph.ops import Edge, Op, Replacement, compound, value_of
 
 _FUNCTIONS = {
     "Relu": "relu", "Relu6": "relu6", "Sigmoid": "sigmoid", "Tanh": "tanh", "Elu": "elu",
@@ -99,8 +99,17 @@ def _dropout(op: Op) -> Replacement:
         for noise, threshold in either_order(test.inputs):
             if uniform := uniform_behind(noise):
                 rate = _rate(threshold, uniform, is_keep or test.type == "Less")
-                return compound("Dropout", op.name, {"x": scaled.op.inputs[0]}, rate=rate)
+                x = {"x": scaled.op.inputs[0]}
+                return compound("Dropout", op.name, x, rate=rate, **_noise_shape(uniform))
     return None
+
+
+def _noise_shape(noise: Op) -> dict[str, tuple[int | None, ...]]:
+    """Along an axis of length 1, all elements are dropped together."""
+    shape = noise.inputs[0]
+    sizes = list(map(scalar_of, shape.op.inputs)) if shape.op.type == "Pack" else value_of(shape)
+    ones = () if sizes is None else tuple(1 if size == 1 else None for size in sizes)
+    return {"noise_shape": ones} if 1 in ones else {}
 
 
 def _rate(threshold: Edge, noise: Op, is_kept_share: bool) -> float | None:

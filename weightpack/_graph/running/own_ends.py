@@ -33,6 +33,8 @@ def own_inputs(graph: Graph, outputs: Sequence[str] | None) -> list[str]:
     if not asked and graph.outputs and len(graph.inputs) == 1:
         return list(graph.inputs)
     ends = asked or forward.ends_of(graph)
+    if len(only := sources_in(in_order(edge.op for edge in ends), ends)) == 1:
+        return [name_of(graph, only[0])]
     new = simplified(ends)
     made = [new(edge) or edge for edge in ends]
     last = [edge.op for edge in made]
@@ -59,6 +61,8 @@ def _has_weights(op: Op) -> bool:
 def own_outputs(graph: Graph, fed: Mapping[Edge, Edge]) -> dict[str, Edge]:
     """All ends of the graph, or if some need labels, the one that the most layers lead to."""
     ends = forward.ends_of(graph)
+    if len(ends) == 1 and fed.keys() >= set(sources_in(in_order([ends[0].op]))):
+        return {ends[0].name: ends[0]}
     new = simplified(ends, fed)
     made = {edge.name: new(edge) or edge for edge in ends}
     ops = in_order(edge.op for edge in made.values())

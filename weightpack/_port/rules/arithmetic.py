@@ -201,6 +201,7 @@ def _dropout(writer: Writer, op: Op) -> Tensor:
     if rate == 0:
         return Tensor(var, order)
     shared = [n - len(noise) + len(order) for n, size in enumerate(noise) if size == 1]
+    shared = [axis for axis in shared if writer.trials.sizes(op[0])[0][axis] != 1]
     if len(order) > 2 and sorted(shared) == sorted(order[2:]):
         constructor = f"nn.Dropout{len(shared)}d"
     elif shared:

@@ -111,7 +111,8 @@ def _constants(graph: memoryview, file: File) -> Contents:
     tensors: dict[str, Tensor] = {}
     variables, was_frozen, lacks_arrays = [], False, False
     for scope, node in _nodes(graph, file):
-        name, op = scope + messages.text(wire.one(node, _NAME, file)), wire.one(node, _OP, file)
+        found = wire.each_last(node, file)
+        name, op = scope + messages.text(found[_NAME]), found[_OP]
         if op in _VARIABLE_OPS:
             variables.append(name)
             lacks_arrays |= not _is_one_number(node, file)
@@ -164,10 +165,11 @@ def _is_one_number(variable: memoryview, file: File) -> bool:
 def _constant(node: memoryview, name: str, file: File) -> Tensor | None:
     where = f"{file}: tensor {name!r}"
     for attribute in wire.every(node, _ATTRIBUTE, where):
-        if bytes(wire.one(attribute, _KEY, where)) == b"value":
-            proto = wire.one(wire.one(attribute, _VALUE, where), _TENSOR, where)
-            number, _ = wire.varint(wire.one(proto, tensor_proto.DTYPE, where), 0, where)
-            dims = messages.parse("Shape", wire.one(proto, tensor_proto.SHAPE, where), where)
+        if bytes((entry := wire.each_last(attribute, where))[_KEY]) == b"value":
+            proto = wire.one(entry[_VALUE], _TENSOR, where)
+            found = wire.each_last(proto, where)
+            number, _ = wire.varint(found[tensor_proto.DTYPE], 0, where)
+            dims = messages.parse("Shape", found[tensor_proto.SHAPE], where)
             dtype = messages.dtype_of(number, file, name)
             shape = messages.shape_of(dims, file, name)
             return None if dtype is None else _Constant(proto, dtype, shape, where)

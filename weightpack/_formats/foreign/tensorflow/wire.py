@@ -4,6 +4,7 @@ The protobuf library would copy that data several times over. Walking the fields
 views of it instead.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -84,7 +85,13 @@ def whole_fields(
 
 
 def every(message: memoryview, number: int, where: object) -> list[memoryview]:
-    return [value for found, value in fields(message, where) if found == number]
+    return [value for found, value, _ in whole_fields(message, where) if found == number]
+
+
+def each_last(message: memoryview, where: object) -> dict[int, memoryview]:
+    """`one` for every field, in one pass."""
+    found = {number: value for number, value, _ in whole_fields(message, where)}
+    return defaultdict(lambda: memoryview(b""), found)
 
 
 def one(message: memoryview, number: int, where: object) -> memoryview:
