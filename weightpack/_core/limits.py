@@ -23,6 +23,15 @@ LIST_ITEMS = 1_000_000  # in a TensorList or a TensorArray
 OPS = 500_000  # in a graph, with each call of a function spelt out
 FREE_EXPANSION_BYTES = 512 << 20
 EXPANSION_RATIO = 100
+TIED_RATIO = 1000  # the same, with a tied tensor counted once for each of its names
+FREE_VALUES = 1_000_000  # in JSON or a pickle, however small its file is
+VALUES_PER_BYTE = 10
+FREE_TEXT_BYTES = 64 << 20  # in a pickle, however small its file is
+PICKLE_STEPS = 10_000_000
+JSON_VALUES = 32_000_000
+JSON_CONTAINERS = 6_000_000
+
+FEWER_VALUES = "If the file is sound, save it without compression, and with long lists as arrays."
 
 
 def check(where: object, what: str, found: int, limit: int) -> None:
@@ -33,6 +42,20 @@ def check(where: object, what: str, found: int, limit: int) -> None:
         )
 
 
+def passed(where: object, what: str, limit: int, way_out: str) -> UnsupportedError:
+    """The refusal for a count that stopped at its limit, so that the total is not known."""
+    return UnsupportedError(f"{where}: {what} is above the limit of {limit:,}. {way_out}")
+
+
+def most_values(stored: int, ceiling: int) -> int:
+    """How many values we parse from `stored` bytes on disk, whatever those unpack to."""
+    return min(FREE_VALUES + VALUES_PER_BYTE * stored, ceiling)
+
+
+def most_bytes(stored: int, ratio: int = EXPANSION_RATIO) -> int:
+    return max(FREE_EXPANSION_BYTES, ratio * stored)
+
+
 def check_names(where: object, names: Collection[str]) -> None:
     check(where, "the number of tensors", len(names), TENSORS)
     check(where, "the length of a name", max(map(len, names), default=0), NAME_CHARACTERS)
@@ -40,11 +63,11 @@ def check_names(where: object, names: Collection[str]) -> None:
 
 def check_expansion(where: object, declared: int, stored: int) -> None:
     """Refuse a small file that claims to hold a vast amount of data."""
-    limit = max(FREE_EXPANSION_BYTES, EXPANSION_RATIO * stored)
+    limit = most_bytes(stored)
     if declared > limit:
         raise UnsupportedError(
-            f"{where}: {stored:,} bytes claim to unpack to {declared:,}, above the limit of "
-            f"{limit:,}. If the file is sound, save it again without compression."
+            f"{where}: {stored:,} bytes claim to unpack to at least {declared:,}, above the "
+            f"limit of {limit:,}. If the file is sound, save it again without compression."
         )
 
 

@@ -14,15 +14,32 @@ from weightpack._core.errors import UsageError, damaged
 _NOT_FINITE = "$float"  # JSON has no NaN or infinity, so they are stored as {"$float": "nan"}
 
 
-def parse(data: bytes | str, where: object) -> Any:
+def check_size(data: bytes | str, where: object, stored: int | None = None) -> None:
+    """Refuse JSON with too many values, before any is built.
+
+    stored: the size on disk of the file that it came from, if that may be compressed.
+    """
+    if len(data) <= limits.FREE_VALUES:
+        return
+    commas, *brackets = map(data.count, ",[{") if isinstance(data, str) else map(data.count, b",[{")
+    most = limits.most_values(stored or len(data), limits.JSON_VALUES)
+    if commas + sum(brackets) > most:
+        raise limits.passed(where, "the number of values in its JSON", most, limits.FEWER_VALUES)
+    if sum(brackets) > limits.JSON_CONTAINERS:
+        what = "the number of lists and objects in its JSON"
+        raise limits.passed(where, what, limits.JSON_CONTAINERS, "Store long lists as arrays.")
+
+
+def parse(data: bytes | str, where: object, stored: int | None = None) -> Any:
+    check_size(data, where, stored)
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise damaged(where, f"expected JSON ({error})") from None
 
 
-def parse_object(data: bytes | str, where: object) -> dict[str, Any]:
-    value = parse(data, where)
+def parse_object(data: bytes | str, where: object, stored: int | None = None) -> dict[str, Any]:
+    value = parse(data, where, stored)
     if not isinstance(value, dict):
         raise damaged(where, f"expected a JSON object, found {type(value).__name__}")
     return value

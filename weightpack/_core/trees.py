@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from weightpack._core import dtypes, limits
+from weightpack._core import dtypes, limits, plain_json
 from weightpack._core.arrays import as_tensor, to_torch
 from weightpack._core.dtypes import STRING, Array
 from weightpack._core.errors import UnsupportedError, damaged
@@ -98,6 +98,7 @@ def unpack(packed: Array, where: object) -> Any:
             return _MAPPINGS[form]({decoded(key): decoded(value) for key, value in body})
         return float(body) if form == "float" else _ARRAYS[form](array(*body))
 
+    plain_json.check_size(data[8:end], where)
     try:
         return decoded(json.loads(data[8:end]))
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:

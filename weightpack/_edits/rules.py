@@ -93,6 +93,7 @@ def read_rules(rules: Rules) -> tuple[list[Rule], Layout | None]:
     if isinstance(rules, str | os.PathLike):
         location = locate(rules)
         where, text = str(location), location.read_whole()
+        plain_json.check_size(text, where)
         try:
             document = json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -77,6 +77,7 @@ def encode(contents: Contents, entries: list[Entry], attached: Sequence[Entry] =
     lines = json.dumps(entries).replace('}, {"name": ', '},\n{"name": ')[1:-1]
     data = f'{json.dumps(top | fields)[:-1]}, "tensors": [\n{lines}\n]}}\n'.encode()
     limits.check(contents.origin, "the size of the header", len(data), limits.HEADER_BYTES)
+    plain_json.check_size(data, contents.origin)
     return data
 
 
@@ -124,7 +125,9 @@ def _attach(contents: Contents, header: dict[str, Any], find_block: FindBlock) -
 
 
 def parse(data: bytes, where: object) -> dict[str, Any]:
-    header = plain_json.parse_object(data, f"{where} (its header)")
+    location = getattr(where, "location", where)  # it may lie in a compressed tar or ZIP file
+    stored = getattr(location, "packed_size", None)
+    header = plain_json.parse_object(data, f"{where} (its header)", stored)
     if header.get("format") != "weightpack":
         raise damaged(
             where, f'expected the format "weightpack", found {header.get("format")!r:.40}'

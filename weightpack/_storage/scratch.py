@@ -1,5 +1,6 @@
 """Local files that we know by a descriptor and not by a path."""
 
+import mmap
 import os
 import weakref
 from collections.abc import Iterable
@@ -60,6 +61,11 @@ class Scratch(DescriptorFile):
                 count = self._write(rest, offset)
                 offset, rest = offset + count, rest[count:]
         self.size = max(self.size, offset)
+
+    def window(self) -> mmap.mmap:
+        """A read-only map of its present size, in which later fills show."""
+        with explained(self, "map a temporary copy of"):
+            return mmap.mmap(self._open_descriptor(), self.size, access=mmap.ACCESS_READ)
 
     def _write(self, data: memoryview, offset: int) -> int:
         try:

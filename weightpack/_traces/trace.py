@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from weightpack._core import plain_json
 from weightpack._core.contents import Contents
 from weightpack._core.errors import NewerFormatError, UsageError
 from weightpack._core.tensor import Tensor
@@ -64,6 +65,7 @@ def read(contents: Contents) -> Trace:
             "weightpack.trace, or with a framework's, such as weightpack.torch.trace."
         )
     text = contents.tensors[INDEX].read().tobytes()
+    plain_json.check_size(text, contents.origin)
     try:
         fields = json.loads(text)
         trace = _parsed(fields, contents.tensors) if fields.pop("version") <= _VERSION else None

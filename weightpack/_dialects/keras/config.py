@@ -15,9 +15,10 @@ MODEL, FORMER_MODEL = "model_config", "former_model_config"
 _WRAPPERS = ("Bidirectional", "TimeDistributed", "RNN")
 
 
-def parse(text: str | bytes, where: object) -> Any:
+def parse(text: str | bytes, where: object, stored: int | None = None) -> Any:
     """Parses a configuration. An unreadable one gives a warning and None, so weights still load."""
     try:
+        plain_json.check_size(text, "it", stored)
         value = json.loads(text)
         plain_json.pack(value)
     except (ValueError, RecursionError, WeightpackError) as error:

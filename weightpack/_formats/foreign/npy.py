@@ -17,6 +17,7 @@ from weightpack._core.dtypes import STRING, DType, Shape
 from weightpack._core.errors import UnsupportedError, damaged
 from weightpack._core.tensor import Tensor, Transposed
 from weightpack._formats.foreign import pickles
+from weightpack._formats.foreign.pickle_budget import Budget
 from weightpack._formats.payloads import BigEndian, Stored
 from weightpack._storage import File
 
@@ -49,11 +50,18 @@ def read_file(file: File, name: str, lone: bool = False) -> dict[str, Tensor]:
     def payload(dtype: DType, shape: Shape, size: int) -> Tensor:
         return Stored(file, preamble.size, name, dtype, shape, size)
 
-    return tensors(name, preamble, file.size - preamble.size, payload, file, lone)
+    budget = Budget(file, min(file.size, file.stored_size), file.stored_size)
+    return tensors(name, preamble, file.size - preamble.size, payload, file, budget, lone)
 
 
 def tensors(
-    name: str, preamble: Preamble, size: int, payload: Payload, where: object, lone: bool = False
+    name: str,
+    preamble: Preamble,
+    size: int,
+    payload: Payload,
+    where: object,
+    budget: Budget,
+    lone: bool = False,
 ) -> dict[str, Tensor]:
     """The one tensor in `size` bytes of a foreign `.npy`, or the many in a pickled one."""
     stored, shape = preamble.dtype, preamble.shape
@@ -62,7 +70,7 @@ def tensors(
         return payload(_BYTES, (size,), size).payload()
 
     if stored.hasobject:
-        return pickles.read(raw(), name, f"{where}: {name!r}", keep_prefix=not lone)
+        return pickles.read(raw(), name, f"{where}: {name!r}", keep_prefix=not lone, budget=budget)
     if (expected := math.prod(shape) * stored.itemsize) != size:
         raise damaged(where, f"expected {expected:,} bytes for {name!r}, found {size:,}")
     if stored.names == ("lengths", "contents") and not shape:

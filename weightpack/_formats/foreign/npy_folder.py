@@ -11,7 +11,9 @@ INDEX = "info.json"
 
 
 def read(folder: Location) -> Contents:
-    index = plain_json.parse_object((folder / INDEX).read_whole(), folder / INDEX)
+    index = plain_json.parse_object(
+        (folder / INDEX).read_whole(), folder / INDEX, folder.packed_size
+    )
     limits.check(folder / INDEX, "the number of tensors", len(index), limits.TENSORS)
     tensors: dict[str, Tensor] = {}
     for name, file_name in index.items():

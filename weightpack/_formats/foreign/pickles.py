@@ -14,6 +14,7 @@ from weightpack._core.dtypes import Array, Shape
 from weightpack._core.errors import UnsupportedError, damaged, some, warn
 from weightpack._core.tensor import Tensor
 from weightpack._formats.foreign import unpickler
+from weightpack._formats.foreign.pickle_budget import Budget
 from weightpack._formats.foreign.unpickler import Call, Odd, as_bytes, as_text
 
 _ALLOWED = re.compile(
@@ -25,16 +26,19 @@ _ARRAY = re.compile(r"numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\
 _BYTES = ("_codecs.encode", "__builtin__.bytes", "builtins.bytes")
 
 
-def read(data: bytes, name: str, where: str, keep_prefix: bool) -> dict[str, Tensor]:
+def read(
+    data: bytes, name: str, where: str, keep_prefix: bool, budget: Budget
+) -> dict[str, Tensor]:
     """Each array in the pickle, under its keys joined by `/`."""
 
     def admit(function: str) -> None:
         if not _ALLOWED.fullmatch(function):
             raise _refusal(where, repr(function[:100]))
 
-    collector = _Collector(where, len(data))
+    budget.add_pickle(len(data))
+    collector = _Collector(where, budget)
     with unpickler.parsing(where):
-        collector.visit(unpickler.run(io.BytesIO(data), admit), name, 0, keep_prefix)
+        collector.visit(unpickler.run(io.BytesIO(data), budget, admit), name, 0, keep_prefix)
     if collector.nones:
         warn(f"{where}: left out {some(collector.nones)}, which hold None and not an array.")
     return collector.tensors
@@ -54,7 +58,7 @@ def is_value(call: Call) -> bool:
     return call.function in _BYTES or bool(_ARRAY.fullmatch(call.function))
 
 
-def value_of(call: Call, where: str) -> Any:
+def value_of(call: Call, where: str, budget: Budget) -> Any:
     """The array or the bytes that `call` describes; for an array of objects, its items."""
     if call.function in _BYTES:
         return as_bytes(call)
@@ -87,7 +91,7 @@ def value_of(call: Call, where: str) -> Any:
     if not shape:
         return data[0]
     if all(map(_is_string, data)):
-        return np.array(_strings(data, where), object).reshape(shape)
+        return np.array(_strings(data, budget), object).reshape(shape)
     indexes = np.ndindex(*shape)
     return {"/".join(map(str, index)): item for index, item in zip(indexes, data, strict=True)}
 
@@ -101,21 +105,19 @@ def _refusal(where: str, what: str) -> UnsupportedError:
 
 
 class _Collector:
-    def __init__(self, where: str, pickle_size: int) -> None:
+    def __init__(self, where: str, budget: Budget) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.nones: list[str] = []
         self._where = where
-        self._pickle_size = pickle_size
-        self._visits = self._declared = 0
+        self._budget = budget
+        self._made: dict[Call, Any] = {}
 
     def visit(self, value: Any, name: str, depth: int, keep_prefix: bool = True) -> None:
-        limits.check(self._where, "the depth of nesting", depth, limits.NESTING)
-        limits.check(self._where, "the length of a name", len(name), limits.NAME_CHARACTERS)
-        self._visits += 1  # shared references let a few bytes stand for a vast tree
-        most = min(limits.TENSORS, 10_000 + self._pickle_size)
-        limits.check(self._where, "the number of values", self._visits, most)
+        self._budget.visit(value, name, depth)
         if isinstance(value, Call):
-            value = value_of(value, self._where)
+            if value not in self._made:
+                self._made[value] = value_of(value, self._where, self._budget)
+            value = self._made[value]
             if isinstance(value, Call):
                 return self.visit(value, name, depth + 1, keep_prefix)
         if isinstance(value, dict):
@@ -123,7 +125,7 @@ class _Collector:
                 raise _refusal(self._where, "an object as a key")
             children = [(as_text(key), child) for key, child in value.items()]
         elif isinstance(value, list | tuple) and value and all(map(_is_string, value)):
-            return self._add(name, _strings(value, self._where))
+            return self._add(name, _strings(value, self._budget))
         elif isinstance(value, list | tuple) and not _are_numbers(value):
             children = [(str(index), child) for index, child in enumerate(value)]
         else:
@@ -137,8 +139,9 @@ class _Collector:
         if name in self.tensors:
             raise UnsupportedError(f"{self._where}: two arrays are both named {name!r}.")
         self.tensors[name] = tensor = as_tensor(value, f"{self._where}: {name!r}")
-        self._declared += tensor.nbytes
-        limits.check_expansion(self._where, self._declared, self._pickle_size)
+        limits.check(self._where, "the number of tensors", len(self.tensors), limits.TENSORS)
+        is_shared = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+        self._budget.add_tensor(tensor.nbytes, id(value) if is_shared else object())
 
 
 def _are_numbers(items: Sequence[Any]) -> bool:
@@ -149,9 +152,9 @@ def _is_string(item: Any) -> bool:
     return isinstance(item, str | bytes) or (isinstance(item, Call) and item.function in _BYTES)
 
 
-def _strings(items: Sequence[Any], where: str) -> list[str | bytes]:
+def _strings(items: Sequence[Any], budget: Budget) -> list[str | bytes]:
     made = {id(item): item for item in items}
     made = {key: as_bytes(item) if isinstance(item, Call) else item for key, item in made.items()}
     strings = [made[id(item)] for item in items]
-    limits.check_expansion(where, sum(map(len, strings)), sum(map(len, made.values())))
+    budget.add_text(len(strings) + sum(map(len, strings)))
     return strings

@@ -62,7 +62,7 @@ def matches(head: bytes) -> bool:
 def read(file: File) -> Contents:
     size = int.from_bytes(file.read(0, 8), "little")
     limits.check(file, "the size of the header", size, _LARGEST_INDEX)
-    index = plain_json.parse_object(bytes(file.read(8, size)), file)
+    index = plain_json.parse_object(bytes(file.read(8, size)), file, file.stored_size)
     metadata = index.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise damaged(file, f"expected strings in {_METADATA}")

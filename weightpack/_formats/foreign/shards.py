@@ -23,7 +23,8 @@ def matches(head: bytes) -> bool:
 
 
 def read(index: File) -> Contents:
-    listed = plain_json.parse_object(index.read_whole(), index).get("weight_map")
+    fields = plain_json.parse_object(index.read_whole(), index, index.stored_size)
+    listed = fields.get("weight_map")
     if not isinstance(listed, dict):
         raise damaged(index, "expected an object as its weight_map")
     files: dict[str, set[str]] = {}

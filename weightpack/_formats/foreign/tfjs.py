@@ -124,7 +124,7 @@ def matches(head: bytes) -> bool:
 
 
 def read(file: File) -> Contents:
-    parsed = plain_json.parse(file.read_whole(), file)
+    parsed = plain_json.parse(file.read_whole(), file, file.stored_size)
     model = parsed if isinstance(parsed, dict) else {"weightsManifest": parsed}
     groups = _groups(file, model.get("weightsManifest"))
     shards = _shards(file, [path for paths, _ in groups for path in paths])

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from weightpack._core import limits
 from weightpack._core.errors import WeightpackError, damaged
+from weightpack._formats.foreign.pickle_budget import Budget
 
 _LITERAL = re.compile(
     r"(BIN)?(INT[12]?|FLOAT)|LONG[14]?|(SHORT_)?(BIN)?(STRING|BYTES|UNICODE)8?|BYTEARRAY8"
@@ -47,12 +49,19 @@ def parsing(where: object) -> Iterator[None]:
         yield
     except WeightpackError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+    except KeyError as error:
+        problem = f"it refers to {error!s:.100}, which is not defined"
+        raise damaged(where, f"its pickle is invalid ({problem})") from None
+    except (IndexError, AttributeError):
+        problem = "a value is missing, or is of the wrong type"
+        raise damaged(where, f"its pickle is invalid ({problem})") from None
+    except (ValueError, TypeError, OverflowError) as error:
         raise damaged(where, f"its pickle is invalid ({error!s:.100})") from None
 
 
 def run(
     stream: IO[bytes],
+    budget: Budget,
     admit: Callable[[str], None] = lambda name: None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
@@ -73,10 +82,15 @@ def run(
         return items
 
     for opcode, argument, _ in pickletools.genops(stream):
+        budget.steps += 1
+        if budget.steps > budget.most_steps:
+            raise budget.too_many_steps()
         match opcode.name:
             case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if argument is None else _key(argument)] = stack[-1]
             case "GET" | "BINGET" | "LONG_BINGET":
+                if argument not in memo:
+                    raise ValueError(f"it refers back to value {argument}, which it never stored")
                 stack.append(memo[argument])
             case "PROTO" | "FRAME" | "STOP":
                 pass
@@ -158,13 +172,16 @@ def _items(flat: list[Any]) -> dict[Any, Any]:
 def _key(key: Any, is_part: bool = False) -> Any:
     """A dict key that is quick to hash and to print, as a nest of shared tuples is not."""
     if isinstance(key, int) and key.bit_length() > 64:
-        return hex(key)
+        return hex(key) if key.bit_length() <= limits.NAME_CHARACTERS else Odd(key)
+    if is_part and isinstance(key, bytes):
+        return key[:_LONGEST_NAME]
     if key is None or isinstance(key, str | bytes | int | float):
         return key
     if isinstance(key, tuple) and not is_part and len(key) <= 8:
         return ",".join(as_text(_key(part, True))[:_LONGEST_NAME] for part in key)
     if isinstance(key, Call) and key.function == "_codecs.encode":
-        return as_bytes(key)
+        is_short = not key.arguments or len(key.arguments[0]) <= limits.NAME_CHARACTERS
+        return as_bytes(key) if is_short else Odd(key)
     return Odd(key)
 
 

@@ -10,6 +10,7 @@ from weightpack._core.contents import Contents
 from weightpack._core.errors import UnsupportedError, WeightpackError, damaged, some, warn
 from weightpack._core.tensor import Tensor
 from weightpack._formats.foreign import npy
+from weightpack._formats.foreign.pickle_budget import Budget
 from weightpack._formats.payloads import ZipMember, Zipped
 from weightpack._storage import File, Location, Part, Scratch, Tree
 
@@ -108,6 +109,7 @@ class _Opener:
 def read_npz(file: File, members: dict[str, ZipMember]) -> Contents:
     tensors: dict[str, Tensor] = {}
     others = []
+    budget = Budget(file, file.stored_size, file.stored_size)
     for member_name, member in members.items():
         name = member_name.removesuffix(".npy")
         head = member.head(npy.LONGEST_PREAMBLE, file)
@@ -116,7 +118,7 @@ def read_npz(file: File, members: dict[str, ZipMember]) -> Contents:
             continue
         preamble = npy.parse_preamble(head, file, name)
         payload = partial(Zipped, member, name)
-        found = npy.tensors(name, preamble, member.size - preamble.size, payload, file)
+        found = npy.tensors(name, preamble, member.size - preamble.size, payload, file, budget)
         if clashes := found.keys() & tensors.keys():
             raise UnsupportedError(f"{file}: two arrays are both named {some(clashes)}.")
         tensors |= found

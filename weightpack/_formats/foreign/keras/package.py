@@ -102,7 +102,9 @@ def _assets(
 
 
 def _read(file: File, texts: dict[str, bytes], assets: dict[str, str]) -> Contents:
-    parsed: dict[str, Any] = {name: config.parse(text, file) for name, text in texts.items()}
+    parsed: dict[str, Any] = {
+        name: config.parse(text, file, file.stored_size) for name, text in texts.items()
+    }
     contents = weights_h5.describe(*weights_h5.scan(file), parsed.get(CONFIG), assets)
     contents.format = "Keras model"
     version = config.dig(parsed.get(METADATA), "keras_version")

@@ -33,6 +33,7 @@ def encode(contents: Contents, name: str, is_needed: bool = False) -> bytes | No
     }
     data = json.dumps(fields, separators=(",", ":")).encode()
     limits.check(contents.origin, "the size of the header", len(data), limits.HEADER_BYTES)
+    plain_json.check_size(data, contents.origin)
     return data
 
 

@@ -17,6 +17,8 @@ from weightpack._core.errors import UnsupportedError, damaged, some
 from weightpack._core.tensor import Tensor
 from weightpack._formats import diagnosis, header
 from weightpack._formats.foreign import unpickler, zips
+from weightpack._formats.foreign.pickle_budget import Budget
+from weightpack._formats.foreign.torch.copies import Copies
 from weightpack._formats.foreign.torch.tensors import Block, Storage, storage_dtype
 from weightpack._formats.foreign.torch.walk import WAY_OUT, Walk
 from weightpack._formats.payloads import Stored, ZipMember, Zipped
@@ -98,22 +100,30 @@ def read_zip(file: File, members: Mapping[str, ZipMember]) -> Contents:
     byte_order = whole("byteorder") if f"{folder}byteorder" in members else b"little"
     if byte_order not in (b"little", b"big"):
         raise damaged(file, f"expected little or big as its byte order, found {byte_order[:20]!r}")
-    data = whole(PICKLE)
-    storages = _Storages(lambda key, size: Block(size, member(f"data/{key}"), byte_order == b"big"))
+    stored = min(member(PICKLE).stored_size, file.stored_size)
+    if member(PICKLE).size > (most := limits.FREE_TEXT_BYTES + limits.EXPANSION_RATIO * stored):
+        raise limits.passed(file, "the unpacked size of its pickle", most, limits.FEWER_VALUES)
+    data, copies, is_big_endian = whole(PICKLE), Copies(file), byte_order == b"big"
+    budget = Budget(file, stored, file.stored_size)
+    budget.add_pickle(len(data))
+    storages = _Storages(
+        lambda key, size: Block(size, member(f"data/{key}"), copies, is_big_endian)
+    )
     with unpickler.parsing(file):
-        root = unpickler.run(io.BytesIO(data), persistent=storages.load)
-        contents = _describe(root, file, len(data))
+        root = unpickler.run(io.BytesIO(data), budget, persistent=storages.load)
+        contents = _describe(root, file, budget)
     contents.has_checksums = has_checksums
     return contents
 
 
 def read_legacy(file: File) -> Contents:
     unplaced = ZipMember(file, 0, 0, 0, deflated=False, crc32=None)
-    storages = _Storages(lambda key, itemsize: Block(itemsize, unplaced))
+    copies, budget = Copies(file), Budget(file, min(file.size, file.stored_size), file.stored_size)
+    storages = _Storages(lambda key, itemsize: Block(itemsize, unplaced, copies))
     with unpickler.parsing(file):
         stream = _Pickles(_Start(file))
-        *_, root, keys = (unpickler.run(stream, persistent=storages.load) for _ in range(5))
-        position = pickle_size = stream.tell()
+        *_, root, keys = (unpickler.run(stream, budget, persistent=storages.load) for _ in range(5))
+        budget.add_pickle(position := stream.tell())
         if sorted(map(_key, keys)) != sorted(storages.blocks):
             raise damaged(file, "its list of storages is not that of its tensors")
         for block in map(storages.blocks.__getitem__, map(_key, keys)):
@@ -122,7 +132,7 @@ def read_legacy(file: File) -> Contents:
             file.require(position + 8, size)
             block.member = unplaced._replace(offset=position + 8, stored_size=size, size=size)
             position += 8 + size
-        return _describe(root, file, pickle_size)
+        return _describe(root, file, budget)
 
 
 class _Start(Stream):
@@ -164,8 +174,8 @@ def _key(key: Any) -> str:
     return str(key)
 
 
-def _describe(root: Any, file: File, pickle_size: int) -> Contents:
-    walk, name = Walk(str(file), pickle_size, file.size), file.location.name
+def _describe(root: Any, file: File, budget: Budget) -> Contents:
+    walk, name = Walk(str(file), budget), file.location.name
     metadata = walk.metadata(root, lone_name=name.rpartition(".")[0] or name)
     contents = Contents(walk.tensors, format=FORMAT, layout="torch", metadata=metadata)
     from weightpack._dialects.torch import (

@@ -9,7 +9,8 @@ import numpy as np
 from weightpack._core import dtypes, limits
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import damaged
-from weightpack._core.tensor import Bytes, Computed, Derived, Tensor, read_bits
+from weightpack._core.tensor import CHUNK_BYTES, Bytes, Computed, Derived, Tensor, read_bits
+from weightpack._formats.foreign.torch.copies import Copies
 from weightpack._formats.foreign.unpickler import Call
 from weightpack._formats.payloads import BigEndian, Stored, ZipMember
 
@@ -31,6 +32,7 @@ STORAGE_DTYPES = {
     "QInt32": "qint32",
     **dict.fromkeys(("Untyped", "_Untyped", "QUInt4x2", "QUInt2x4"), "uint8"),
 }
+_MOST_WASTED_READS = 4  # of a whole block, before it is copied
 _VIEWS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter")
 _SUBCLASSES = ("_rebuild_from_type", "_rebuild_from_type_v2")
@@ -57,8 +59,18 @@ class Block:
 
     itemsize: int
     member: ZipMember
+    copies: Copies
     is_big_endian: bool = False
     is_checked: bool = False
+    wasted: int = 0
+    """The bytes that its views would read, or inflate, only to pass over them."""
+    place: int | None = None
+    """Where its copy is, if it has one."""
+
+    def add_view(self, span: int, size: int) -> None:
+        self.wasted += max(0, (self.member.size if self.member.deflated else span) - size)
+        if self.place is None and self.wasted > _MOST_WASTED_READS * self.member.size:
+            self.place = self.copies.reserve(self.member.size)
 
 
 @dataclass(eq=False)
@@ -87,12 +99,18 @@ class Run(Tensor):
 
     def announce(self) -> None:
         member = self.block.member
+        if self.block.place is not None:
+            return
         if self._is_direct:
             self._stored().announce()
         else:
             member.file.announce(member.offset, member.stored_size)
 
     def chunks(self) -> Iterator[Bytes]:
+        if (copied := self.copied()) is not None:
+            for start in range(0, self.nbytes, CHUNK_BYTES):
+                yield copied[start : start + CHUNK_BYTES].tobytes()
+            return
         if self._is_direct:
             yield from self._stored().chunks()
             return
@@ -102,6 +120,14 @@ class Run(Tensor):
                 yield chunk[:left] if left < len(chunk) else chunk
             left = max(0, left - len(chunk))
         self.block.is_checked = True
+
+    def copied(self) -> Array | None:
+        """Its bytes in the copy of its block, if there is one."""
+        block = self.block
+        if block.place is None:
+            return None
+        whole = block.copies.of(block.member, block.place, self)
+        return whole[self.start : self.start + self.nbytes]
 
     def map(self) -> Array:
         return self.read() if self.block.member.deflated else self._stored().map()
@@ -123,14 +149,17 @@ class Run(Tensor):
 
 class Strided(Derived, Computed):
     __slots__ = ("strides",)
+    source: Run
 
-    def __init__(self, span: Tensor, shape: Shape, strides: Shape) -> None:
+    def __init__(self, span: Run, shape: Shape, strides: Shape) -> None:
         super().__init__(span, shape=shape)
         self.strides = strides
 
     def compute(self) -> Array:
         steps = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(read_bits(self.source), self.shape, steps)
+        copied = self.source.copied()
+        span = read_bits(self.source) if copied is None else copied.view(self.dtype.code)
+        return np.lib.stride_tricks.as_strided(span, self.shape, steps)
 
 
 class Signed(Derived):
@@ -205,11 +234,11 @@ def view(value: Call | Storage, name: str, where: object) -> tuple[Tensor, objec
     if start + span * dtype.itemsize > block.member.size:
         raise damaged(where, f"tensor {name!r} goes past the {block.member.size:,} bytes it has")
     is_run = not span or _is_contiguous(shape, strides)
-    tensor: Tensor = Run(block, start, name, dtype, shape if is_run else (span,))
+    run = Run(block, start, name, dtype, shape if is_run else (span,))
+    tensor: Tensor = run if is_run else Strided(run, shape, strides)
+    block.add_view(run.nbytes, tensor.nbytes)
     if block.is_big_endian:
         tensor = BigEndian(tensor)
-    if not is_run:
-        tensor = Strided(tensor, shape, strides)
     if (flags.get("conj") or flags.get("neg")) and dtype.name != "bool":
         conjugates = bool(flags.get("conj")) and "complex" in dtype.name
         tensor = Signed(tensor, conjugates, bool(flags.get("neg")))

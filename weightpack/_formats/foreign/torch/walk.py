@@ -12,6 +12,7 @@ from weightpack._core.arrays import as_tensor
 from weightpack._core.errors import UnsupportedError
 from weightpack._core.tensor import Tensor
 from weightpack._formats.foreign import pickles
+from weightpack._formats.foreign.pickle_budget import Budget
 from weightpack._formats.foreign.torch import sparse, tensors
 from weightpack._formats.foreign.unpickler import Call, Odd, as_text
 from weightpack._formats.payloads import Refused
@@ -35,7 +36,7 @@ def _needs_recording(key: Any) -> bool:
 
 
 class Walk:
-    def __init__(self, where: str, pickle_size: int, file_size: int) -> None:
+    def __init__(self, where: str, budget: Budget) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.marks: dict[str, object] = {}
         """A mark for each of PyTorch's own tensors, which is equal for tied names."""
@@ -48,11 +49,8 @@ class Walk:
         self._forms: nesting.Forms = {}
         self.modules: list[str] = []
         """Whole pickled modules that have weights."""
-        self._where, self._file_size = where, file_size
-        # Shared references let a few bytes stand for a vast tree.
-        self._most_values = 10_000 + 2 * pickle_size
-        self._most_text = (16 << 20) + 100 * pickle_size
-        self._values = self._text = self._declared = 0
+        self._where, self._budget = where, budget
+        self._made: dict[Call, Any] = {}
         self._searched: set[int] = set()
 
     def metadata(self, root: Any, lone_name: str) -> dict[str, Any]:
@@ -67,12 +65,7 @@ class Walk:
         return plain | ({nesting.KEY: self._forms} if self._forms else {})
 
     def _visit(self, value: Any, name: str, depth: int) -> Any:
-        self._values += 1
-        self._text += len(name) + (len(value) if isinstance(value, str | bytes | bytearray) else 0)
-        limits.check(self._where, "the depth of nesting", depth, limits.NESTING)
-        limits.check(self._where, "the length of a name", len(name), limits.NAME_CHARACTERS)
-        limits.check(self._where, "the number of values", self._values, self._most_values)
-        limits.check(self._where, "the size of its text", self._text, self._most_text)
+        self._budget.visit(value, name, depth)
         if isinstance(value, dict | list | tuple):
             return self._container(value, name, depth)
         if tensors.is_tensor(value):
@@ -80,7 +73,8 @@ class Walk:
         if isinstance(value, Call):
             return self._object(value, name, depth)
         if isinstance(value, np.ndarray):
-            self._add(name, as_tensor(value, f"{self._where}: {name!r}"))
+            mark = id(value) if value.dtype.kind in "biufc" else None  # strings are copied
+            self._add(name, as_tensor(value, f"{self._where}: {name!r}"), mark)
             return value.item() if not value.ndim and value.dtype.kind in "biuf" else _NOTHING
         if isinstance(value, int) and value.bit_length() > _LONGEST_INTEGER_BITS:
             return self._visit(hex(value), name, depth)
@@ -123,14 +117,14 @@ class Walk:
             self._refuse(name, reason)
         else:
             tensor, self.marks[name] = tensors.view(value, name, self._where)
-            self._add(name, tensor)
+            self._add(name, tensor, self.marks[name])
         return _NOTHING
 
     def _sparse(self, layout: str, data: Any, name: str) -> Tensor:
         *parts, size = data[: 3 if layout.endswith("coo") else 4]
         shape = limits.checked_shape(self._where, name, size.arguments[0])
         views = [tensors.view(part, name, self._where)[0] for part in parts]
-        limits.check_expansion(self._where, sum(view.nbytes for view in views), self._file_size)
+        self._budget.add_tensor(sum(view.nbytes for view in views), object())
         return sparse.Densified(layout, views, shape, f"{self._where}: tensor {name!r}")
 
     def _refuse(self, name: str, reason: str) -> None:
@@ -145,8 +139,11 @@ class Walk:
         inner: Any = None
         if pickles.is_value(call):
             try:
-                inner = pickles.value_of(call, self._where)
+                if call not in self._made:
+                    self._made[call] = pickles.value_of(call, self._where, self._budget)
+                inner = self._made[call]
             except UnsupportedError:
+                self._budget.add_text(0)  # raises again, if the budget was the cause
                 self._refuse(name, "a NumPy array of records or dates")
                 return _NOTHING
         elif call.items or _MAPPINGS.fullmatch(call.function):
@@ -194,13 +191,12 @@ class Walk:
             self._refuse(name, f"inside a pickled {call.name}")
             (self.modules if has_module else self.objects).append(name)
 
-    def _add(self, name: str, tensor: Tensor) -> None:
+    def _add(self, name: str, tensor: Tensor, mark: object = None) -> None:
         if name in self.tensors:
             raise UnsupportedError(
                 f"{self._where}: two tensors are both named {name!r}, once their keys are joined "
                 "by '/'. Rename one of them, and save the file again."
             )
         self.tensors[name] = tensor
-        self._declared += tensor.nbytes
         limits.check(self._where, "the number of tensors", len(self.tensors), limits.TENSORS)
-        limits.check_expansion(self._where, self._declared, self._file_size)
+        self._budget.add_tensor(tensor.nbytes, mark or name)
