@@ -1,6 +1,7 @@
 """The examples in the manual run, and its reference is complete."""
 
 import re
+import runpy
 import shutil
 import signal
 import subprocess
@@ -50,6 +51,11 @@ def test_the_specification_names_each_layout_and_known_quantity():
     quantities = {*tf1.QUANTITIES.values(), *LOSS_SCALE, *tf1._COUNTERS, *POWERS}
     assert [word for word in quantities if f"`{word}`" not in text] == []
     assert [word for word in LAYOUTS if f'`"{word}"`' not in text] == []
+
+
+def test_the_page_of_supported_ops_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs" / "make_supported_ops.py"))
+    assert text_of(script["PAGE"]) == script["text"](), "Run python docs/make_supported_ops.py"
 
 
 def test_ci_runs_the_readmes_test_command():
