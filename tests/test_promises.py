@@ -17,6 +17,7 @@ import weightpack as wp
 FIRST = ROOT / "fixtures" / "v1"
 REMOTE_PAGE = FIRST / "examples" / "remote.md"
 LOCAL_PAGES = sorted(set(FIRST.glob("examples/*.md")) - {REMOTE_PAGE})
+SECOND_PAGES = sorted(ROOT.glob("fixtures/v1.1/examples/*.md"))
 PROMISED = {
     file.parent.name: json.loads(file.read_text())
     for file in sorted(ROOT.glob("fixtures/v*/interface.json"))
@@ -38,6 +39,20 @@ def test_its_remote_examples_are_still_in_the_manual():
     """They are slow, so they run only once, as a part of that page."""
     today = EXAMPLE.findall(text_of(ROOT / "docs" / "guides" / "remote-storage.md"))
     assert set(EXAMPLE.findall(text_of(REMOTE_PAGE))) <= set(today)
+
+
+def is_still_in_the_manual(page):
+    """Then its examples run as a part of today's page."""
+    today = [*ROOT.glob(page.name), *ROOT.glob(f"docs/**/{page.name}")]
+    return EXAMPLE.findall(text_of(page)) in [EXAMPLE.findall(text_of(each)) for each in today]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in SECOND_PAGES if not is_still_in_the_manual(p)], ids=lambda p: p.name
+)
+def test_the_second_releases_examples_pass_unchanged(page, tmp_path, monkeypatch):
+    shutil.copytree(RUN, tmp_path / "fixtures" / "run")
+    run_examples(page, tmp_path, monkeypatch)
 
 
 def without_changed_defaults(name, parameters):
