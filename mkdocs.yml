@@ -1,26 +1,33 @@
 site_name: weightpack
-site_description: Convert, edit and restore TensorFlow checkpoints, with no TensorFlow installed.
+site_description: Inspect, convert, restore and port TensorFlow models, with no TensorFlow installed.
 
 nav:
   - Start: index.md
-  - Guides:
+  - Look inside:
       - guides/inspecting.md
       - guides/running.md
+  - Convert and share:
       - guides/converting.md
+      - guides/remote-storage.md
+      - reference/supported-files.md
+  - Restore:
       - guides/tensorflow-and-keras.md
       - guides/pytorch-and-jax.md
+      - reference/restoring.md
+  - Port:
       - guides/porting.md
+      - reference/supported-ops.md
+  - Save and resume:
       - guides/training.md
-      - guides/remote-storage.md
+      - reference/optimizers.md
   - Reference:
       - reference/commands-and-api.md
-      - reference/supported-files.md
-      - reference/restoring.md
-      - reference/optimizers.md
       - reference/limits.md
       - reference/archive-specification.md
-  - benchmarks.md
-  - architecture.md
+      - benchmarks.md
+      - architecture.md
+
+exclude_docs: "*.py"
 
 theme:
   name: mkdocs

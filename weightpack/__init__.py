@@ -1,6 +1,7 @@
-"""Convert, edit and restore trained weights, with no TensorFlow installed.
+"""Inspect, convert, restore and port trained models, with no TensorFlow installed.
 
-`open`, `load`, `save`, `convert`, `edit`, `average`, `verify` and `diff` work on files, and
+`open`, `load`, `save`, `convert`, `edit`, `average`, `verify` and `diff` work on files. `run` and
+`trace` evaluate the graph that a file carries, and `port` writes it as a PyTorch model.
 `CheckpointManager` keeps the checkpoints of a training run.
 
 The modules `tf`, `keras`, `torch` and `jax` capture and restore live models, and `tensorboard`

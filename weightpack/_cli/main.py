@@ -21,7 +21,7 @@ _ERROR, _INTERRUPTED = 2, 130
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="weightpack", message="%(prog)s %(version)s")
 def weightpack() -> None:
-    """Convert, edit and compare trained weights, with no TensorFlow installed.
+    """Inspect, convert, run and port trained models, with no TensorFlow installed.
 
     A SOURCE is a path or a URL: a TensorFlow checkpoint (its folder, its prefix or any of its
     files), a SavedModel, a frozen graph, a Keras file, a TensorFlow.js or TFLite model, a PyTorch
@@ -32,6 +32,7 @@ def weightpack() -> None:
       weightpack ls run/ --tree
       weightpack convert run/ model.npz
       weightpack convert model.npz out/model.ckpt
+      weightpack port model.keras ported/
 
     The exit status is 0, or 1 when diff or verify finds something, or 2 for an error.
     """
