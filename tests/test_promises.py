@@ -44,7 +44,8 @@ def test_its_remote_examples_are_still_in_the_manual():
 def is_still_in_the_manual(page):
     """Then its examples run as a part of today's page."""
     today = [*ROOT.glob(page.name), *ROOT.glob(f"docs/**/{page.name}")]
-    return EXAMPLE.findall(text_of(page)) in [EXAMPLE.findall(text_of(each)) for each in today]
+    examples = set(EXAMPLE.findall(text_of(page)))
+    return any(examples <= set(EXAMPLE.findall(text_of(each))) for each in today)
 
 
 @pytest.mark.parametrize(
