@@ -91,7 +91,11 @@ class File(ABC):
         return Stream(self)  # type: ignore[return-value]
 
     def require(self, offset: int, size: int) -> None:
-        if offset < 0 or size < 0 or offset + size > self.size:
+        if offset < 0:
+            raise damaged(self, "it refers to a place before its own start")
+        if size < 0:
+            raise damaged(self, "it states a negative size")
+        if offset + size > self.size:
             raise self.cut_short(offset + size, self.size)
 
     def cut_short(self, expected: int, found: int) -> DamagedError:

@@ -209,3 +209,9 @@ def test_signed_weights_under_the_type_uint8(tmp_path):
     builder.Finish(model.Pack(builder), b"TFL3")
     (found,) = loaded(tmp_path, bytes(builder.Output())).values()
     np.testing.assert_allclose(found, weight, atol=0.03)
+
+
+def test_an_offset_before_the_start_is_called_that(tmp_path):
+    (tmp_path / "a.tflite").write_bytes(b"\x08\0\0\0TFL3\0\0\0\x01" + bytes(20))
+    with pytest.raises(wp.DamagedError, match="before its own start"):
+        wp.open(tmp_path / "a.tflite")
