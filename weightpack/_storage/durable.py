@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import shutil
 import stat
 import sys
@@ -15,12 +14,11 @@ from weakref import WeakSet
 from weightpack._core.errors import NotFoundError, StorageError, WeightpackError
 from weightpack._core.readers import EVERYONE, Readers
 from weightpack._core.tensor import Bytes
-from weightpack._storage import locks
+from weightpack._storage import asides, locks
 from weightpack._storage.base import Location, Sink
 from weightpack._storage.permissions import Permissions, mask_in
 
 BINARY = getattr(os, "O_BINARY", 0)
-ASIDE = re.compile(r"\.(?P<name>.+)\.([0-9a-f]{12}|lock)\.partial")
 OPEN_FILES_ARE_PINNED = sys.platform == "win32"
 """Whether a file that is open can be neither replaced nor deleted."""
 
@@ -202,8 +200,7 @@ def commit_folder(
 
 def duplicate(path: str, target: str) -> None:
     target = os.path.realpath(target)
-    aside = _aside(target)
-    try:
+    with asides.owned(target) as aside:
         try:
             os.link(path, aside)
         except OSError:  # a file system without hard links
@@ -215,15 +212,13 @@ def duplicate(path: str, target: str) -> None:
         _unpin(target)
         os.replace(aside, target)
         _sync_folder(os.path.dirname(target))
-    finally:
-        _discard(aside)
 
 
 def remove(path: str) -> None:
     _unpin(path)
     with suppress(FileNotFoundError):
         if os.path.isdir(path) and not os.path.islink(path):
-            aside = path if ASIDE.fullmatch(os.path.basename(path)) else _aside(path)
+            aside = path if asides.ASIDE.fullmatch(os.path.basename(path)) else asides.unowned(path)
             os.rename(path, aside)  # so that nobody sees half of it
             shutil.rmtree(aside)
         else:
@@ -260,27 +255,15 @@ def make_folders(path: str) -> list[str]:
 def _beside(path: str, where: Location) -> Iterator[tuple[str, str]]:
     """Give a free name beside `path`. At the end, whatever has that name is deleted."""
     path = os.path.realpath(path)  # a link to the destination stays a link
-    folder, aside = os.path.dirname(path), _aside(path)
+    folder = os.path.dirname(path)
     with explained(where, "write"):
         made = make_folders(folder)
         try:
-            yield aside, path
-            _sync_folder(folder)
+            with asides.owned(path) as aside:
+                yield aside, path
+                _sync_folder(folder)
         finally:
-            _discard(aside)
             _remove_if_empty(made)
-
-
-def _aside(path: str) -> str:
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name[:56]}.{os.urandom(6).hex()}.partial")
-
-
-def _discard(aside: str) -> None:
-    if os.path.isdir(aside):
-        shutil.rmtree(aside, ignore_errors=True)
-    with suppress(OSError):
-        os.unlink(aside)
 
 
 def _remove_if_empty(folders: list[str]) -> None:

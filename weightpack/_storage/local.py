@@ -11,7 +11,7 @@ from typing import Any
 
 from weightpack._core.errors import UsageError, printable
 from weightpack._core.readers import EVERYONE, Readers
-from weightpack._storage import durable, locks, permissions
+from weightpack._storage import asides, durable, locks, permissions
 from weightpack._storage.base import Closable, File, Location, Sink
 from weightpack._storage.durable import explained
 from weightpack._storage.local_file import LocalFile
@@ -168,7 +168,7 @@ class LocalLocation(Location):
         return durable.exclusive(self.path, self)
 
     def unfinished(self) -> list[tuple[str, Location]]:
-        matches = filter(None, map(durable.ASIDE.fullmatch, self.names() or ()))
+        matches = filter(None, map(asides.ASIDE.fullmatch, self.names() or ()))
         return [(match["name"], self / match[0]) for match in matches]
 
 

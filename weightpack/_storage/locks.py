@@ -8,14 +8,15 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from weightpack._core import forks
 
 _QUIET_SECONDS = 0.5
 _POLL_SECONDS = 0.002
+_NO_LINKS = getattr(os, "O_NOFOLLOW", 0)
 
 
 @dataclass(eq=False)
@@ -44,11 +45,35 @@ def file(path: str, where: object) -> AbstractContextManager[None]:
     return _held(path, where, is_temporary=True)
 
 
+def new_file(path: str) -> AbstractContextManager[int | None]:
+    """Make a file, lock it, and delete it on release. Gives its descriptor, or None if taken."""
+    return _tried(path, os.O_CREAT | os.O_EXCL, lambda descriptor: _lock(descriptor, block=False))
+
+
+def abandoned_file(path: str) -> AbstractContextManager[int | None]:
+    """Take over a `new_file`. None unless its holder is dead, which only a real lock can show."""
+    return _tried(path, 0, lambda descriptor: _lock(descriptor, block=False, if_no_locks=False))
+
+
+@contextmanager
+def _tried(path: str, flags: int, lock: Callable[[int], bool]) -> Iterator[int | None]:
+    def open_file(path: str) -> int:
+        return os.open(path, os.O_RDWR | _NO_LINKS | flags, 0o600)
+
+    with ExitStack() as stack:
+        descriptor = None
+        with suppress(FileExistsError):
+            claim = stack.enter_context(_claimed(path, True, open_file))
+            claim.is_held = lock(claim.descriptor) and _is_at(path, claim)
+            descriptor = claim.descriptor if claim.is_held else None
+        yield descriptor
+
+
 @contextmanager
 def _held(path: str, where: object, is_temporary: bool) -> Iterator[None]:
     waiting = _Waiting(where)
     while True:
-        with _claimed(path, is_temporary) as claim:
+        with _claimed(path, is_temporary, _create if is_temporary else _open_folder) as claim:
             if _is_held_by_this_thread(claim):
                 yield
                 return
@@ -60,9 +85,9 @@ def _held(path: str, where: object, is_temporary: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _claimed(path: str, is_temporary: bool) -> Iterator[_Claim]:
+def _claimed(path: str, is_temporary: bool, opener: Callable[[str], int]) -> Iterator[_Claim]:
     with _no_fork:
-        descriptor = _create(path) if is_temporary else os.open(path, os.O_RDONLY)
+        descriptor = opener(path)
         claim = _Claim(descriptor, threading.get_ident(), os.fstat(descriptor))
         _claims.add(claim)
     try:
@@ -74,12 +99,15 @@ def _claimed(path: str, is_temporary: bool) -> Iterator[_Claim]:
                 _release(descriptor, path if is_temporary and claim.is_held else None)
 
 
+def _open_folder(path: str) -> int:
+    return os.open(path, os.O_RDONLY)
+
+
 def _create(path: str) -> int:
-    no_links = getattr(os, "O_NOFOLLOW", 0)
     try:
-        return os.open(path, os.O_RDWR | os.O_CREAT | no_links, 0o666)
+        return os.open(path, os.O_RDWR | os.O_CREAT | _NO_LINKS, 0o666)
     except PermissionError:  # another user's, which we can still lock
-        return os.open(path, os.O_RDONLY | os.O_CREAT | no_links, 0o666)
+        return os.open(path, os.O_RDONLY | os.O_CREAT | _NO_LINKS, 0o666)
 
 
 def _is_held_by_this_thread(claim: _Claim) -> bool:
@@ -125,11 +153,11 @@ def _delete(path: str | None) -> None:
 if sys.platform == "win32":
     import msvcrt
 
-    def _lock(descriptor: int, block: bool) -> bool:
+    def _lock(descriptor: int, block: bool, if_no_locks: bool = True) -> bool:
         try:
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
         except OSError as error:
-            return error.errno != errno.EACCES
+            return if_no_locks and error.errno != errno.EACCES
         return True
 
     def _release(descriptor: int, path: str | None) -> None:
@@ -141,12 +169,12 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    def _lock(descriptor: int, block: bool) -> bool:
+    def _lock(descriptor: int, block: bool, if_no_locks: bool = True) -> bool:
         """False if it is taken. Some network file systems have no locks, and there we go on."""
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if block else fcntl.LOCK_NB))
         except OSError as error:
-            return error.errno != errno.EWOULDBLOCK
+            return if_no_locks and error.errno != errno.EWOULDBLOCK
         return True
 
     def _release(descriptor: int, path: str | None) -> None:
