@@ -87,6 +87,11 @@ def test_the_server_gives_points_labels_and_thumbnails(tmp_path):
             "w\tn\nx,1\t1\ny\\n2\t2\nz\t(blank)\n",
         ),
         ("a.csv", "w;n\nx;1,5\ny;2\nz;3\n", "w\tn\nx\t1,5\ny\t2\nz\t3\n"),
+        ("a.tsv", "w,n\nx,1\ny,2\nz,3\n", "w\tn\nx\t1\ny\t2\nz\t3\n"),
+        ("a.tsv", '"w";"n"\nx;1,5\ny;2\nz;3\n', "w\tn\nx\t1,5\ny\t2\nz\t3\n"),
+        ("a.tsv", "x, a\ny, b\nz, c\n", "x, a\ny, b\nz, c\n"),
+        ("a.tsv", 'x\n"y\tb"\nz\n', "x\ny\\tb\nz\n"),
+        ("a.tsv", 'w\tn\n"x\ta"\t1\ny\t2\nz\t3\n', "w\tn\nx\\ta\t1\ny\t2\nz\t3\n"),
         ("a.tsv", 'w\tn\n"\t1\ny\t2\nz\t3\n', 'w\tn\n"\t1\ny\t2\nz\t3\n'),
     ],
 )

@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from weightpack._core.errors import UsageError
@@ -68,10 +69,10 @@ def _read(file: Location, count: int) -> tuple[list[str], Rows]:
         text = "\0"
     if "\0" in text:
         raise UsageError(f"{file} is not UTF-8 text. Save it again with that encoding.")
-    rows = _rows(text, file)
+    rows = _rows(text, file, count)
     while max(map(len, rows), default=0) > 1 and not any(row[-1].strip() for row in rows if row):
         rows = [row[:-1] for row in rows]  # a separator at the end of each line
-    filled = [row for row in rows if any(cell.strip() for cell in row)]
+    filled = _filled(rows)
     width = len(filled[0]) if filled else 1
     if ragged := next((row for row in filled if len(row) != width), None):
         raise UsageError(
@@ -99,33 +100,58 @@ def _is_name(row: list[str]) -> bool:
     return len(row) == 1 and bool(_COLUMN_NAME.fullmatch(row[0]))
 
 
-def _rows(text: str, file: Location) -> Rows:
+def _rows(text: str, file: Location, count: int) -> Rows:
     lines = [line.rstrip("\n") for line in io.StringIO(text, newline=None)]
     ending = file.name.lower().rpartition(".")[2]
-    if ending != "csv":
-        filled = [line for line in lines if line.strip()]
-        if ending != "tsv" and not all("\t" in line for line in filled):
-            return [[line] for line in lines]
-        # A vocabulary may hold a lone quote, so only a cell that is all in quotes counts as quoted.
-        return [[_unquoted(cell) for cell in line.split("\t")] for line in lines]
+    if ending == "csv":
+        readings = _csv_readings(text, ",;\t")
+        if not readings:
+            raise UsageError(f"{file} is not valid CSV. Check its quotes.")
+        return next((rows for rows in readings if _even_width(rows) > 1), readings[0])
+    if ending != "tsv" and not all("\t" in line for line in lines if line.strip()):
+        return [[line] for line in lines]
+    # A vocabulary may hold a lone quote, so only a cell that is all in quotes counts as quoted.
+    plain = [[_unquoted(cell) for cell in line.split("\t")] for line in lines]
+    if _fits(plain, count):
+        return plain
+    quoted = _csv_readings(text, "\t")
+    is_one_column = all(len(row) < 2 for rows in quoted for row in rows)
+    others = _csv_readings(text, ",;") if is_one_column else []
+    tables = [rows for rows in others if _even_width(rows) > 1]
+    fallback = next(filter(_even_width, (plain, *quoted)), plain)
+    return next((rows for rows in (*quoted, *tables) if _fits(rows, count)), fallback)
+
+
+def _csv_readings(text: str, separators: str) -> list[Rows]:
+    """The rows by each separator under which the quotes are sound."""
     if re.match(r"sep=.\r?\n", text):  # a spreadsheet's note to itself
         text = text.partition("\n")[2]
-    readings, problem = [], None
-    for separator in ",;\t":
-        try:
-            stream = io.StringIO(text, newline=None)
+    readings = []
+    for separator in separators:
+        stream = io.StringIO(text, newline=None)
+        with suppress(csv.Error):
             readings.append(
                 list(csv.reader(stream, delimiter=separator, strict=True, skipinitialspace=True))
             )
-        except csv.Error as error:
-            problem = error
-    if not readings:
-        raise UsageError(f"{file} is not valid CSV: {problem}. Check its quotes.")
-    for rows in readings:
-        widths = {len(row) for row in rows if any(cell.strip() for cell in row)}
-        if len(widths) == 1 and widths != {1}:
-            return rows
-    return readings[0]
+    return readings
+
+
+def _filled(rows: Rows) -> Rows:
+    return [row for row in rows if any(cell.strip() for cell in row)]
+
+
+def _even_width(rows: Rows) -> int:
+    """The number of columns, or 0 if the rows differ in it."""
+    widths = set(map(len, _filled(rows)))
+    return widths.pop() if len(widths) == 1 else 0
+
+
+def _fits(rows: Rows, count: int) -> bool:
+    """Whether there is a row for each point, under a header if there are several columns."""
+    width, filled = _even_width(rows), _filled(rows)
+    if len(filled) == count + 1:
+        return width > 1 or (width == 1 and _is_name(filled[0]))
+    return width == 1 and len(filled) == count
 
 
 def _unquoted(cell: str) -> str:
