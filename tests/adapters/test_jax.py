@@ -427,3 +427,21 @@ def test_sharding_is_kept_with_no_other_framework_loaded():
         assert not {"flax", "optax", "tensorflow", "torch"} & set(sys.modules)
     """
     python("-c", script, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
+
+
+def test_a_train_state_with_a_stateless_optimizer(tmp_path):
+    from flax.training.train_state import TrainState
+
+    net = nn.Dense(3)
+    saved, fresh = (
+        TrainState.create(
+            apply_fn=net.apply, params=variables(net, FLAT, seed)["params"], tx=optax.sgd(0.1)
+        )
+        for seed in (0, 1)
+    )
+    wp.save(tmp_path / "weights.npz", wp.jax.capture({"params": saved.params}))
+    wp.save(tmp_path / "state.npz", wp.jax.capture(saved.replace(step=7)))
+    for name, step in (("weights.npz", 0), ("state.npz", 7)):
+        restored = wp.jax.restore(tmp_path / name, fresh)[0]
+        assert_equal_trees(restored.params, saved.params)
+        assert restored.step == step

@@ -63,7 +63,10 @@ class Live(Target):
                 *(f"{c}/{p}" for c in _COLLECTIONS for p in (path, written)),
             )
             self.aliases[name] = [each for each in dict.fromkeys(spellings) if each != name]
-            if leaf.path in training:
+            is_step = leaf.keys[-1:] == ("step",) and hasattr(leaf.holders[-1], "opt_state")
+            if is_step and leaf.path not in training:  # a stateless optimizer needs no step
+                self.optional[name] = None
+            if is_step or leaf.path in training:
                 self.required.add(name)
             if leaf.is_random_key or "rngs" in leaf.keys[:-1] or name in self.required:
                 self.contents.notes[name] = STATE

@@ -29,7 +29,7 @@ def plan_state(
         if paired and not reset:
             plan.load(name, plan.source.value(paired))
             return
-        return start_afresh(plan, name, is_expected=reset)
+        return start_afresh(plan, name, is_expected=reset or name in plan.target.optional)
     # A graph's beta powers and global step don't say which optimizer they belong to.
     match = resumed.get(note.optimizer) if note.optimizer else next(iter(resumed.values()), None)
     is_optimizers = note.optimizer is not None or note.quantity in POWERS
