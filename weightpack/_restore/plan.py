@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightpack._core import threads, trees
+from weightpack._core import limits, threads, trees
 from weightpack._core.dtypes import Array, DType, Shape
 from weightpack._core.errors import some, warn
 from weightpack._core.tensor import Computed, InMemory, Tensor
@@ -194,9 +194,13 @@ class Plan:
     def _list_unused(self) -> None:
         source, details = self.source.contents, self.report._details
         has_slots = bool(self.target.optimizers or self.target.contents.named("slot"))
+        is_frozen = self.source.stored.format == "frozen graph"
         for name in source.named("weight", "slot", "average"):
             if name not in self.used:
                 stored = self.source.stored_name(name)
+                is_setting = is_frozen and _is_op_setting(source.tensors[name])
+                if is_setting and stored not in self.report._dropped:
+                    continue
                 detail = source.tensors[name].describe()
                 detail += f", renamed to {name!r}" if stored != name else ""
                 self.record("unused", stored, f"{detail} {details.get(('unused', stored), '')}")
@@ -260,3 +264,9 @@ class Plan:
         error = RestoreError("\n".join([heading, *dict.fromkeys(self.hints), way_out]))
         error.report = self.report
         return error
+
+
+def _is_op_setting(constant: Tensor) -> bool:
+    """Whether a graph's constant is the like of an epsilon, a shape or a padding."""
+    is_index = constant.dtype.name in ("int32", "int64")
+    return not constant.shape or (is_index and math.prod(constant.shape) <= 2 * limits.RANK)
