@@ -111,7 +111,7 @@ class LocalLocation(Location):
             self._held.pop().close()
 
     def commit_file(self, *, replace: bool, size: int = 0) -> AbstractContextManager[Sink]:
-        return durable.commit_file(self.path, self, replace, self._earlier, self._allowed)
+        return durable.commit_file(self.path, self, replace, self._earlier, self._allowed, size)
 
     def readers(self) -> Readers:
         return permissions.readers_of(self.path)
