@@ -1,6 +1,7 @@
 """Packs a graph and variant tensors as an archive's attachments, and checks a graph."""
 
 from dataclasses import replace
+from typing import IO
 
 from weightpack._core import deflate
 from weightpack._core.contents import Contents
@@ -10,6 +11,9 @@ from weightpack._core.tensor import CHUNK_BYTES
 from weightpack._formats import header
 from weightpack._formats.attachments import Block, measures
 from weightpack._formats.foreign.tensorflow import graph_messages, graph_trimming
+from weightpack._storage.durable import explained
+
+_LARGEST_HELD_BYTES = 2 << 20
 
 
 def set_aside(contents: Contents) -> tuple[Contents, Block]:
@@ -30,19 +34,34 @@ def _block_of(contents: Contents) -> Block:
     """A block of just the graph. It is empty if there is none, or none that can be read."""
     if (graph := contents.graph) is None:
         return Block()
-    packed, size, deflater = bytearray(), 0, deflate.deflater()
-    try:
-        weights = _weights_in(graph, contents)
-        for piece in graph_trimming.trimmed(graph.form, graph.read(), weights, graph.origin):
-            size += len(piece)
-            for start in range(0, len(piece), CHUNK_BYTES):
-                packed += deflater.compress(piece[start : start + CHUNK_BYTES])
-    except WeightpackError as error:
-        warn(f"Left out the graph, which can't be read. {error}")
-        return Block()
-    packed += deflater.flush()
+    import tempfile
+
+    # A large result waits on the disk until the graph is let go, so that memory holds only one.
+    with (
+        explained(graph.origin, "make a temporary file in TMPDIR for"),
+        tempfile.SpooledTemporaryFile(_LARGEST_HELD_BYTES) as spool,
+    ):
+        try:
+            size = _pack(graph, _weights_in(graph, contents), spool)
+        except WeightpackError as error:
+            warn(f"Left out the graph, which can't be read. {error}")
+            return Block()
+        spool.seek(0)
+        packed = spool.read()
     entry = {"holds": "graph", "form": graph.form, "inflated": size, **measures(packed)}
     return Block((entry | ({"renamed": dict(graph.renamed)} if graph.renamed else {}),), packed)
+
+
+def _pack(graph: CarriedGraph, weights: set[str], packed: IO[bytes]) -> int:
+    """Trims and deflates the graph. Returns its size between the two."""
+    size, deflater = 0, deflate.deflater()
+    for piece in graph_trimming.trimmed(graph.form, graph.read(), weights, graph.origin):
+        size += len(piece)
+        for start in range(0, len(piece), CHUNK_BYTES):
+            if data := deflater.compress(piece[start : start + CHUNK_BYTES]):
+                packed.write(data)
+    packed.write(deflater.flush())
+    return size
 
 
 def _weights_in(graph: CarriedGraph, contents: Contents) -> set[str]:

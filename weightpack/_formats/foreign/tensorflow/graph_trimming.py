@@ -3,7 +3,6 @@
 A graph may be large, so this walks its bytes and passes most nodes on as they are.
 """
 
-import hashlib
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from functools import partial
@@ -164,6 +163,8 @@ def _are_paths(name: bytes, strings: Collection[Bytes], looked_up: bytes) -> boo
 
 def _setting(text: bytes) -> bytes:
     if _TABLE_OF_FILE.fullmatch(text):  # tables with one name are one table, so names must differ
+        import hashlib
+
         return b"hash_table_" + hashlib.sha256(text).hexdigest()[:16].encode()
     return b"" if _ABSOLUTE.fullmatch(text) else text
 
