@@ -58,6 +58,7 @@ def main() -> NoReturn:
     warnings.simplefilter("always", WeightpackWarning)
     warnings.showwarning = _show_warning
     end_on_signals()
+    gc.freeze()  # or the last collection, at exit, would walk through all that was imported
     gc.set_threshold(200_000)  # many small tensors are many objects, and none of them is garbage
     try:
         sys.exit(weightpack.main(prog_name="weightpack", standalone_mode=False))

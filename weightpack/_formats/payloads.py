@@ -73,6 +73,12 @@ class Stored(Tensor):
             yield chunk
         check_crc(self, self.checksum, crc)
 
+    def payload(self) -> bytes:
+        self._require()
+        self._reader()(self.offset, memoryview(data := bytearray(self.nbytes)))
+        check_crc(self, self.checksum, crc32c(data))
+        return bytes(data)
+
     def blank(self) -> Array:
         self._require()  # first, so that a false size is damage and not a lack of memory
         return super().blank()

@@ -8,7 +8,7 @@ a plain one. The pointer holds the size of the file, which shows when another to
 """
 
 import re
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from weightpack import names
@@ -97,10 +97,10 @@ def write(contents: Contents, destination: Location, options: WriteOptions) -> N
     contents.announce()
     with destination.commit_file(replace=options.overwrite, size=contents.nbytes) as sink:
         writer = ZipWriter(sink, options.compress)
-        entries = []
+        entries, make_preamble = [], cache(npy.make_preamble)  # most shapes come many times
         for name, tensor in contents.tensors.items():
             place, size = f"{keys[name]}.npy", payload_size(name, tensor)
-            preamble = npy.make_preamble(tensor.dtype, tensor.shape, size)
+            preamble = make_preamble(tensor.dtype, tensor.shape, size)
             crc, offset = writer.add(place.encode(), preamble, tensor, size)
             entries.append(header.entry(contents, name, size, crc, place, offset))
             if options.compress:
