@@ -32,7 +32,18 @@ def tensors(name):
     return {key: random.random(shapes[key], np.float32) for key in sorted(shapes)} | extras
 
 
+def save_session(prefix, with_meta):
+    """An embedding that starts from an array, which TensorFlow 1 puts in the graph: 50 MB."""
+    vectors = np.random.default_rng(0).standard_normal((41_667, 300), np.float32)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        session.run(tf.compat.v1.Variable(vectors, name="embedding").initializer)
+        tf.compat.v1.train.Saver().save(session, prefix, write_meta_graph=with_meta)
+
+
 def main(name, prefix):
+    if name in ("meta", "no_meta"):
+        save_session(prefix, with_meta=name == "meta")
+        return
     values = tensors(name)
     data = [tf.constant(value) for value in values.values()]
     if name == "v1":

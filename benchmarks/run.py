@@ -5,6 +5,7 @@ S3 needs SeaweedFS.
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -12,7 +13,9 @@ import subprocess
 import sys
 import time
 from collections import namedtuple
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent / "tests" / "support"))
@@ -33,6 +36,8 @@ class Bench:
     def __init__(self, folder, rounds):
         self.folder, self.rounds, self.out = folder, rounds, folder / "out"
         self.seconds = {}
+        # As pip does. With PYTHONDONTWRITEBYTECODE, each process would compile a checkout anew.
+        compileall.compile_dir(Path(find_spec("weightpack").origin).parent, quiet=1)
 
     def checkpoint(self, name):
         if not (self.folder / name).exists():
@@ -50,6 +55,10 @@ class Bench:
 
     def usual(self, name):
         return [sys.executable, "-c", USUAL_SCRIPT, self.checkpoint(name), self.out / "a.npz"]
+
+    def synced_copy(self, name):
+        data = f"{self.checkpoint(name)}.data-00000-of-00001"
+        return ["sh", "-c", 'cp "$0" "$1" && sync "$1"', data, self.out / "copy"]
 
     def once(self, command):
         """A whole process, from a clean and synced folder."""
@@ -71,14 +80,14 @@ class Bench:
         found = subprocess.run(command, capture_output=True, env=os.environ | environment)
         return json.loads(found.stdout) if found.stdout else sys.exit(found.stderr.decode())
 
-    def race(self, rounds=None, **commands):
-        """The contenders alternate. Each gets its best time, and its worst memory."""
+    def race(self, rounds=None, pick=min, **commands):
+        """The contenders alternate. Each gets a `pick` of its times, and its worst memory."""
         runs = [
             {name: self.once(c) for name, c in commands.items()}
             for _ in range(rounds or self.rounds)
         ]
         return {
-            name: Cost(min(r[name].seconds for r in runs), max(r[name].megabytes for r in runs))
+            name: Cost(pick(r[name].seconds for r in runs), max(r[name].megabytes for r in runs))
             for name in commands
         }
 
@@ -99,18 +108,47 @@ def memory(work, costs):
     row(work, ", ".join(f"{cost.megabytes:.0f}" for cost in costs) + " MB")
 
 
+def copying(bench):
+    costs = bench.race(
+        pick=median, ours=bench.convert("gpt2", "a.npz"), copy=bench.synced_copy("gpt2")
+    )
+    work = "To npz, against `cp` and `sync`, in the median"
+    within(work, costs["ours"].seconds, costs["copy"].seconds)
+    memory("Its peak memory", [costs["ours"]])
+
+
+def small(bench):
+    ours = bench.race(ours=bench.convert("20000", "a.npz"))["ours"]
+    usual = bench.once(bench.usual("20000"))
+    faster("20,000 tensors of 1 KB to npz, against the usual script", ours.seconds, usual.seconds)
+    memory("Its peak memory", [ours])
+
+
+def pytorch(bench):
+    seconds = bench.timed("torch")
+    work = "`wp.torch.restore` of 470 MB"
+    within(f"{work}, against `safetensors.torch.load_model`", seconds["ours"], seconds["safe"])
+    faster(f"{work}, against `torch.load` and `load_state_dict`", seconds["ours"], seconds["own"])
+    faster("The same, on a process's first call", seconds["first"]["ours"], seconds["first"]["own"])
+
+
+def meta(bench):
+    names = "meta", "no_meta"
+    costs = bench.race(**{name: bench.weightpack("ls", bench.checkpoint(name)) for name in names})
+    within("`ls` beside a 50 MB `.meta`, against none", *(costs[name].seconds for name in names))
+    memory("Peak memory of converting it to npz", [bench.once(bench.convert("meta", "a.npz"))])
+
+
 def conversion(bench):
-    data = f"{bench.checkpoint('gpt2')}.data-00000-of-00001"
     costs = bench.race(
         npz=bench.convert("gpt2", "a.npz"),
-        copy=["sh", "-c", 'cp "$0" "$1" && sync "$1"', data, bench.out / "copy"],
+        copy=bench.synced_copy("gpt2"),
         directory=bench.convert("gpt2", "a"),
         h5=bench.convert("gpt2", "a.h5"),
         checkpoint=bench.convert("gpt2", "a.ckpt"),
     )
     seconds = {name: cost.seconds for name, cost in costs.items()}
     bench.seconds |= {f"convert {name}": value for name, value in seconds.items()}
-    within("To npz, against `cp` and `sync`", seconds["npz"], seconds["copy"])
     for name in ("directory", "h5", "checkpoint"):
         within(f"To {name}, against npz", seconds[name], seconds["npz"])
     ours = [costs[name] for name in ("npz", "directory", "h5", "checkpoint")]
@@ -132,8 +170,6 @@ def huge(bench):
 def many(bench):
     costs = bench.race(few=bench.convert("20000", "a.npz"), many=bench.convert("200000", "a.npz"))
     few, more = costs["few"], costs["many"]
-    usual = bench.once(bench.usual("20000"))
-    faster("20,000 tensors of 1 KB to npz, against the usual script", few.seconds, usual.seconds)
     within("200,000 tensors, against 20,000", more.seconds, few.seconds)
     memory("Peak memory of those two", [more, few])
     files = {kind: bench.folder / f"many.{kind}" for kind in ("npz", "h5")}
@@ -175,11 +211,6 @@ def compression(bench):
 
 
 def restoring(bench):
-    seconds = bench.timed("torch")
-    work = "`wp.torch.restore` of 470 MB"
-    within(f"{work}, against `safetensors.torch.load_model`", seconds["ours"], seconds["safe"])
-    faster(f"{work}, against `torch.load` and `load_state_dict`", seconds["ours"], seconds["own"])
-    faster("The same, on a process's first call", seconds["first"]["ours"], seconds["first"]["own"])
     for backend in ("tensorflow", "torch", "jax"):
         seconds = bench.timed("keras", KERAS_BACKEND=backend)
         work = f"`wp.keras.restore` of 470 MB on {backend}, against `load_weights`"
@@ -221,7 +252,8 @@ def remote(bench):
 
 
 def main():
-    everything = conversion, library, compression, restoring, many, v1, huge, remote
+    everything = copying, small, pytorch, meta
+    everything += conversion, library, compression, restoring, many, v1, huge, remote
     groups = {group.__name__: group for group in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
