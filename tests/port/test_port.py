@@ -156,8 +156,11 @@ def test_without_pytorch_it_is_unchecked_and_says_how_to_check(tmp_path):
 def test_a_recurrent_layer_drops_the_same_inputs_at_every_step(tmp_path):
     keras, x = keras_of(3), random(2, 5, 30)
     layer = keras.layers.GRU(3, dropout=0.5, recurrent_dropout=0.25, name="gru")
-    keras.Sequential([keras.Input((5, 30)), layer]).save(tmp_path / "a.keras")
-    with pytest.warns(wp.WeightpackWarning, match="'gru' will train without recurrent_dropout"):
+    noise = keras.layers.GaussianNoise(1.0, name="noise")
+    keras.Sequential([keras.Input((5, 30)), noise, layer]).save(tmp_path / "a.keras")
+    with pytest.warns(
+        wp.WeightpackWarning, match="GaussianNoise 'noise', the recurrent_dropout of"
+    ):
         model = ported(tmp_path / "a.keras", tmp_path / "port")
     assert_gives(model, x, layer(x))
     given = torch.tensor(x, requires_grad=True)

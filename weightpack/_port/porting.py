@@ -86,11 +86,6 @@ def port(
         unstated = training_call.add_rates(runner.graph, contents)
         program, trials = _tried(runner, example, names_in(inputs), names_in(outputs))
         flat = translating.translated(program.extract, trials)
-        if lost := [op.layer for op in program.extract.ops if "recurrent_dropout" in op.attributes]:
-            warn(
-                f"{contents.origin}: {some(lost)} will train without recurrent_dropout, which "
-                "PyTorch's layers lack. Its outputs in eval mode are not affected."
-            )
         is_double = any(
             program.weight(op).dtype == np.float64
             for op in program.extract.ops
@@ -99,13 +94,8 @@ def port(
         code, classes = _shortest(flat, contents, program, trials, is_double)
         weights, made_by = _weights(classes, contents, np.float64 if is_double else np.float32)
         used = {op.attributes["tensor"] for op in program.extract.ops if op.type == "Weight"}
+        _warn_of_training(program.extract, unstated, contents.origin)
         record = ancestry.record_of(contents, runner.graph, used)
-    if unstated:
-        warn(
-            f"{contents.origin} does not state how to train {' and '.join(unstated[:3])}. So the "
-            "port lacks that dropout, or has PyTorch's momentum. To train it as before, port the "
-            f"model's .keras or .h5 file, or add the rates to {MODEL}."
-        )
     tensors = {name: as_tensor(value, name) for name, value in weights.items()}
     stored = Contents(
         dict(tensors),
@@ -128,6 +118,25 @@ def port(
         "pip install 'weightpack[torch]', and then port it again with --force (overwrite=True)."
     )
     return None
+
+
+def _warn_of_training(extract: extracting.Extract, unstated: Sequence[str], origin: str) -> None:
+    """Says where the port will train otherwise than the original."""
+    noise = (op for op in extract.graph.ops.values() if "in_training" in op.attributes)
+    lost = [f"the {op.attributes['in_training']} {op.layer!r}" for op in noise]
+    cells = (op for op in extract.ops if "recurrent_dropout" in op.attributes)
+    if lost := lost + [f"the recurrent_dropout of {op.layer!r}" for op in cells]:
+        more = f" and {len(lost) - 3:,} more" * (len(lost) > 3)
+        warn(
+            f"{origin}: the port will train without {', '.join(lost[:3])}{more}, which torch.nn "
+            f"lacks. If you need that, add it to {MODEL}. The outputs in eval mode are the same."
+        )
+    if unstated:
+        warn(
+            f"{origin} does not state how to train {' and '.join(unstated[:3])}. So the port lacks "
+            "that dropout, or has PyTorch's momentum. To train it as before, port the model's "
+            f".keras or .h5 file, or add the rates to {MODEL}."
+        )
 
 
 def _check_replaceable(folder: Location, overwrite: bool) -> None:

@@ -106,7 +106,7 @@ def random_in_training(call: Call) -> Flow:
     x = call.floats()
     call.ignore_all()
     call.ignore_tensors()  # the state of a random generator
-    return x
+    return x.then(call.op("Identity", x.edge, in_training=call.class_name))
 
 
 def dropout(call: Call) -> Flow:
