@@ -15,10 +15,11 @@ def spoiled(folder):
     """Spoils one file at a time, in place."""
     for file in [path for path in folder.rglob("*") if path.is_file()]:
         whole = file.read_bytes()
-        stride = int(os.environ.get("WEIGHTPACK_STRIDE", len(whole) // 600 + 1))
+        stride = int(os.environ.get("WEIGHTPACK_STRIDE", len(whole) // 300 | 1))  # odd: each bit
         for at in range(0, len(whole), stride):
             flipped = whole[:at] + bytes([whole[at] ^ (1 << at % 8)]) + whole[at + 1 :]
             for kind, data in (("flip", flipped), ("cut", whole[:at])):
+                file.unlink()  # ext4 would flush a file that is emptied and written again
                 file.write_bytes(data)
                 yield f"{kind} at {at} of {file.name}"
         file.write_bytes(whole)

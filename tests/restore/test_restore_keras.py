@@ -1,5 +1,7 @@
 """Restoring into Keras models, modules and checkpoints, from each kind of file that they write."""
 
+from functools import cache
+
 import h5py
 import models
 import numpy as np
@@ -12,20 +14,34 @@ import weightpack as wp
 import weightpack.tf
 
 
+@pytest.fixture(scope="module")
+def saved_run(tmp_path_factory):
+    """A folder with each kind of file, the model's outputs then, and its weights 3 steps later."""
+
+    @cache
+    def run(keras):
+        model, optimizer = mixed(keras), keras.optimizers.Adam(0.01, amsgrad=True)
+        train(model, optimizer, 3, SEQUENCES)
+        folder, outputs = tmp_path_factory.mktemp("run"), model(SEQUENCES)
+        for name in FILES:
+            save(folder, name, model, optimizer)
+        train(model, optimizer, 3, SEQUENCES)
+        return folder, outputs, values(model)
+
+    return run
+
+
 @pytest.mark.parametrize("into", [2, 3])
 @pytest.mark.parametrize("name", FILES)
-def test_every_file_continues_in_every_keras(tmp_path, keras, name, into):
-    other = keras_of(into)
-    model, optimizer = mixed(keras), keras.optimizers.Adam(0.01, amsgrad=True)
-    train(model, optimizer, 3, SEQUENCES)
-    wp.convert(save(tmp_path, name, model, optimizer), tmp_path / "out.npz")
+def test_every_file_continues_in_every_keras(tmp_path, saved_run, keras, name, into):
+    other, (folder, outputs, later) = keras_of(into), saved_run(keras)
+    wp.convert(folder / name, tmp_path / "out.npz")
     fresh, adam = mixed(other), other.optimizers.Adam(0.01, amsgrad=True)
     report = wp.tf.restore(tmp_path / "out.npz", fresh, adam)
     assert report.unused == []
-    np.testing.assert_allclose(fresh(SEQUENCES), model(SEQUENCES), atol=1e-6)
-    for pair in ((model, optimizer), (fresh, adam)):
-        train(*pair, 3, SEQUENCES)
-    assert_close(values(fresh), values(model))
+    np.testing.assert_allclose(fresh(SEQUENCES), outputs, atol=1e-6)
+    train(fresh, adam, 3, SEQUENCES)
+    assert_close(values(fresh), later)
 
 
 @pytest.mark.parametrize("name", FILES)

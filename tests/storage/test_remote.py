@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import s3fs
 from helpers import CONTAINERS, RUN, assert_same, command, random, refused, snapshot, strings
-from servers import s3_server, web_server
+from servers import web_server
 
 import weightpack as wp
 
@@ -22,10 +22,9 @@ def web(tmp_path):
         yield server
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as options:
-        yield {"storage_options": options}
+@pytest.fixture
+def s3(s3_options):
+    return {"storage_options": s3_options}
 
 
 @pytest.fixture

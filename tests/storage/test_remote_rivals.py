@@ -4,19 +4,16 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from servers import s3_server
 
 import weightpack as wp
 from weightpack._storage import leases, locate, upload
 
 
-@pytest.fixture(scope="module", params=["memory", "s3"])
-def store(request, tmp_path_factory):
+@pytest.fixture(params=["memory", "s3"])
+def store(request):
     if request.param == "memory":
-        yield "memory://rivals", {}
-    else:
-        with s3_server(tmp_path_factory.mktemp("s3")) as options:
-            yield "s3://bucket", options
+        return "memory://rivals", {}
+    return "s3://bucket/rivals", request.getfixturevalue("s3_options")
 
 
 @pytest.mark.parametrize(

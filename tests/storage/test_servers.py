@@ -12,7 +12,7 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 from helpers import RUN, assert_same, python, random, refused
-from servers import ftp_server, s3_server, s3_with_policy, sftp_server, web_server
+from servers import ftp_server, s3_with_policy, sftp_server, web_server
 
 import weightpack as wp
 from weightpack._storage import failures, locate
@@ -37,10 +37,9 @@ def pauses(monkeypatch):
     return taken
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as options:
-        yield options
+@pytest.fixture
+def s3(s3_options):
+    return s3_options
 
 
 @pytest.fixture
