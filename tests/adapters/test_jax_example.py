@@ -40,6 +40,7 @@ class Nnx(nnx.Module):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
+    keras.backend.clear_session()  # so that its layers are `dense`, `dense_1` and `dense_2`
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(4, each) for each in ("relu", "tanh", None)]
     model = keras.Sequential([keras.Input((4,)), *layers])
