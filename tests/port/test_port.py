@@ -179,3 +179,19 @@ def test_a_tf1_dropout_keeps_its_noise_shape(tmp_path):
     is_dropped = ported(path, tmp_path / "port").train()(torch.ones(2, 6, 40)) == 0
     assert is_dropped.any()
     assert (is_dropped == is_dropped[:, :1]).all()
+
+
+@pytest.mark.parametrize(("join", "axis"), [(tf.concat, 0), (tf.concat, 1), (tf.stack, 1)])
+def test_the_outputs_of_an_unrolled_layer_stay_one_tensor(tmp_path, join, axis):
+    cells, x = pytest.importorskip("tf_keras.src.layers.rnn.legacy_cells"), random(2, 9, 3)
+    with session() as live:
+        steps = tf.unstack(tf1.placeholder("float32", (None, 9, 3), "x"), axis=1)
+        outputs, _ = tf1.nn.static_rnn(cells.BasicLSTMCell(4), steps, dtype="float32")
+        keep = tf1.placeholder("float32", name="keep_prob")
+        y = tf.identity(join([tf1.nn.dropout(each, keep) for each in outputs], axis), "y")
+        live.run(tf1.global_variables_initializer())
+        path = tf1.train.Saver().save(live, f"{tmp_path}/model")
+        wanted = live.run(y, {"x:0": x, keep: 1})
+    model = ported(path, tmp_path / "port", outputs=["y"])
+    assert_gives(model, x, wanted)
+    assert [type(each) for each in model.children()] == [torch.nn.LSTM, torch.nn.Dropout]

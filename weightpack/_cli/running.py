@@ -1,5 +1,6 @@
 """The commands that use a model's graph."""
 
+import gc
 import os
 import shlex
 import warnings
@@ -108,6 +109,7 @@ def port(
     """
     from weightpack._port import porting
 
+    gc.disable()  # a large graph is very many objects, and all of them are needed to the end
     pairs = [item.partition("=")[::2] for item in inputs]
     example: Any = {name: _array(path, storage_options) for name, path in pairs if path}
     if inputs and all(os.path.isfile(item) for item in inputs):  # as `run` takes them

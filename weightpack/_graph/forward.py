@@ -41,8 +41,10 @@ def ends_of(graph: Graph) -> list[Edge]:
     """The model's own outputs, or if the file names none, all that the forward pass gives."""
     if graph.outputs:
         return list(graph.outputs.values())
-    last = last_ops(graph)
-    return [e for op in last for e in (op.inputs if op.type == "IdentityN" else [op[0]])]
+    if graph.ends is None:
+        last = (op.inputs if op.type == "IdentityN" else [op[0]] for op in last_ops(graph))
+        graph.ends = [edge for edges in last for edge in edges]
+    return graph.ends
 
 
 def in_running_order(graph: Graph, outputs: Iterable[Edge]) -> list[Op]:

@@ -107,6 +107,8 @@ class Graph:
     """Further names of tensors, such as those of Keras's layers."""
     why_no_outputs: WeightpackError | None = None
     """What a run that names no outputs raises, where a guess would be wrong."""
+    ends: list[Edge] | None = None
+    """What `forward.ends_of` has found."""
     has_objects: bool = False
     """Whether it is a TF2 SavedModel's, whose objects have further functions."""
 

@@ -108,8 +108,8 @@ def _noise_shape(noise: Op) -> dict[str, tuple[int | None, ...]]:
     """Along an axis of length 1, all elements are dropped together."""
     shape = noise.inputs[0]
     sizes = list(map(scalar_of, shape.op.inputs)) if shape.op.type == "Pack" else value_of(shape)
-    ones = () if sizes is None else tuple(1 if size == 1 else None for size in sizes)
-    return {"noise_shape": ones} if 1 in ones else {}
+    ones = () if sizes is None else tuple(1 if size == 1 else None for size in sizes)[1:]
+    return {"noise_shape": (None, *ones)} if 1 in ones else {}  # a batch of 1 shares nothing
 
 
 def _rate(threshold: Edge, noise: Op, is_kept_share: bool) -> float | None:

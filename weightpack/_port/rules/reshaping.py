@@ -124,10 +124,12 @@ def _unpack(writer: Writer, op: Op) -> list[Tensor]:
     x: Edge = op.inputs[0]
     (var, order), axis = writer.tensor(x), op.attributes.get("axis", 0) % writer.rank(x)
     count = writer.trials.sizes(x)[0][axis]
-    template = f"$0.{'unbind' if count > 1 else 'squeeze'}({order.index(axis)})"
-    return [
-        Tensor(each, without(order, [axis])) for each in writer.step(template, var, count=count)
-    ]
+    at = order.index(axis)
+    if 2 * sum(bool(writer.uses[op[port]]) for port in range(count)) < count:
+        made = [writer.emit(f"$0[{':, ' * at}{port}]", var) for port in range(count)]
+    else:
+        made = writer.step(f"$0.{'unbind' if count > 1 else 'squeeze'}({at})", var, count=count)
+    return [Tensor(each, without(order, [axis])) for each in made]
 
 
 def _blocks(writer: Writer, op: Op) -> Tensor:

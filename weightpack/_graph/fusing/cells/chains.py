@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from weightpack._graph.fusing.cells import sequences
 from weightpack._graph.fusing.cells.sequences import apply, flipped, swapped
 from weightpack._graph.fusing.cells.steps import Step
-from weightpack._graph.ops import Edge, Op, number_of
+from weightpack._graph.ops import Edge, Op, constant, number_of
 from weightpack._graph.shapes import Shapes
 
 
@@ -27,10 +29,36 @@ def fused(
         found |= {h: each[port] for port, h in enumerate(outputs)}
         found |= {edge: op[port] for port, edge in enumerate(chain[-1].new_state, 1)}
         made[outputs] = op
-    for op in (op for op in ops if op.type == "Pack" and op.attributes.get("axis", 0) in (0, 1)):
-        if layer := made.get(tuple(op.inputs)):
-            found[op[0]] = layer[0] if op.attributes.get("axis") else swapped(layer[0])
-    return found
+    joins = (op for op in ops if op.type in ("Pack", "ConcatV2"))
+    return found | {op[0]: whole for op in joins if (whole := _joined(op, made))}
+
+
+def _joined(op: Op, made: Mapping[tuple[Edge, ...], Op]) -> Edge | None:
+    """What stands for an op that puts the outputs of all a chain's steps together again."""
+    is_pack = op.type == "Pack"
+    axis = op.attributes.get("axis", 0) if is_pack else number_of(op.inputs[-1])
+    rows, dropouts = _before_dropout(op.inputs if is_pack else op.inputs[:-1])
+    if not (layer := made.get(tuple(rows))) or axis not in ((0, 1) if is_pack else (0, 1, -1)):
+        return None
+    x = layer[0]
+    for dropout in dropouts:
+        x = replace(dropout, inputs=[x])[0]
+    if axis:
+        return x if is_pack else apply("ReshapeEach", x, shape=(-1,))
+    width = apply("Gather", apply("Shape", x), [2])
+    shape = apply("ConcatV2", constant(np.array([-1], np.int32)), width, 0)
+    return swapped(x) if is_pack else apply("Reshape", swapped(x), shape)
+
+
+def _before_dropout(rows: list[Edge]) -> tuple[list[Edge], list[Op]]:
+    """The rows before the dropouts that they all go through, and those in running order."""
+    dropouts: list[Op] = []
+    while rows and all(
+        row.op.type == "Dropout" and row.op.attributes == rows[0].op.attributes for row in rows
+    ):
+        dropouts.insert(0, rows[0].op)
+        rows = [row.op.inputs[0] for row in rows]
+    return rows, dropouts
 
 
 def _chains(ops: Sequence[Op], steps: Mapping[Edge, Step]) -> list[list[Step]]:
@@ -62,19 +90,14 @@ def _sequence(
     rows: list[Edge], made: Mapping[tuple[Edge, ...], Op], shapes: Callable[[], Shapes]
 ) -> tuple[Edge | None, bool]:
     """The tensor that has these steps, if there is one, and whether they run backwards in it."""
-    dropouts: list[Op] = []
-    while all(
-        row.op.type == "Dropout" and row.op.attributes == rows[0].op.attributes for row in rows
-    ):
-        dropouts.append(rows[0].op)
-        rows = [row.op.inputs[0] for row in rows]
+    rows, dropouts = _before_dropout(rows)
     if layer := made.get(tuple(rows)):
         is_backward = layer.attributes["go_backwards"]
         x: Edge | None = flipped(layer[0]) if is_backward else layer[0]
     else:
         is_backward = not (x := _whole(rows, shapes))
         x = x or _whole(rows[::-1], shapes)
-    for dropout in reversed(dropouts):
+    for dropout in dropouts:
         x = x and replace(dropout, inputs=[x])[0]
     return x, bool(x) and is_backward
 
