@@ -82,9 +82,13 @@ def test_a_frozen_graph_has_its_weights_once(run, tmp_path):
     wp.convert(run[0] / "frozen.pb", tmp_path / "a.npz")
     assert wp.load(tmp_path / "a.npz")["fc/kernel"].tobytes() not in graph_of(tmp_path / "a.npz")
     wp.convert(tmp_path / "a.npz", tmp_path / "b.ckpt")
+    # TensorFlow rounds otherwise with constants than with variables, so the oracle is frozen too.
+    with tf.Graph().as_default(), tf.Session() as session:
+        tf.import_graph_def(tf.GraphDef.FromString((run[0] / "frozen.pb").read_bytes()), name="")
+        wanted = session.run("y:0", {"x:0": X})
     with tf.Graph().as_default(), tf.Session() as session:
         tf.train.import_meta_graph(f"{tmp_path}/b.ckpt.meta")
-        np.testing.assert_array_equal(session.run("y:0", {"x:0": X}), run[1])
+        np.testing.assert_array_equal(session.run("y:0", {"x:0": X}), wanted)
 
 
 @pytest.mark.parametrize(

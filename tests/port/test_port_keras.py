@@ -99,6 +99,7 @@ def half(keras, layers):
         (half, "a.h5"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*does not state how to train")  # as an export doesn't
 def test_families(tmp_path, keras, family, file):
     model, inputs = family(keras, keras.layers)
     for seed, variable in enumerate(model.weights):

@@ -43,6 +43,7 @@ def saved(model, folder):
 
 
 @pytest.mark.parametrize("form", ["keras", "SavedModel"])
+@pytest.mark.filterwarnings("ignore:.*does not state how to train")  # as an export doesn't
 def test_a_tagger_has_one_bidirectional_module(keras, form, tmp_path):
     layers, ids = keras.layers, keras.Input((None,), dtype="int32")
     x = layers.Embedding(6, 3, mask_zero=True)(ids)
