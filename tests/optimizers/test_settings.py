@@ -212,3 +212,20 @@ def test_tfjs_slots_may_carry_a_number_that_their_weight_lacks(tmp_path):
     adam.apply([keras.ops.zeros((1, 1))], model.trainable_variables)
     m, v = 0.5 * 0.9 / (1 - 0.9**4), 0.25 * 0.999 / (1 - 0.999**4)
     np.testing.assert_allclose(model.get_weights()[0], 1 - 0.1 * m / v**0.5, rtol=1e-5)
+
+
+def test_groups_that_were_made_alike_take_their_saved_rates_with_a_warning():
+    torch = pytest.importorskip("torch")
+
+    def build():
+        module = torch.nn.Linear(2, 2)
+        return module, torch.optim.SGD([{"params": [p]} for p in module.parameters()], 0.5, 0.9)
+
+    (module, saved), (fresh, live) = build(), build()
+    module(torch.ones(2)).sum().backward()
+    saved.step()
+    saved.param_groups[1]["lr"] = 0.125
+    with warns("groups that differ in 'learning_rate'"):
+        wp.torch.restore(wp.torch.capture(module, saved), fresh, live)
+    assert [group["lr"] for group in live.param_groups] == [0.5, 0.125]
+    wp.torch.restore(wp.torch.capture(module, saved), *build(), hyperparameters=True)

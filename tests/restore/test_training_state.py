@@ -127,7 +127,7 @@ def test_rates_follow_their_weights_into_reordered_groups():
     step(old, adam := torch.optim.Adam(groups, lr=0.25))
     saved = wp.torch.capture(old, adam)
     turned = torch.optim.Adam([{"params": layer.parameters()} for layer in reversed(new)])
-    wp.torch.restore(saved, new, turned)
+    wp.torch.restore(saved, new, turned, hyperparameters=True)
     assert [group["lr"] for group in turned.param_groups] == [0.25, 0.5]
     with refused("2 groups, which differ in 'learning_rate'"):
         wp.torch.restore(saved, new, torch.optim.Adam(new.parameters()))

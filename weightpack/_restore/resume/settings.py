@@ -97,10 +97,27 @@ class Takeover:
             if conflicts:
                 object_to_rule(plan, "; ".join(conflicts), "Make the optimizer as it was")
             self._check_what_is_implied()
+            self._mention_uneven_groups()
         elif found := [f"{k} was {b:g} and is {a:g}" for k, (a, b) in changed.items()] + conflicts:
             plan.warnings.append(
                 f"{plan.source.origin} fills only a part of the model, so the optimizer keeps its "
                 f"own settings: {'; '.join(found)}. Choose with hyperparameters=True or False."
+            )
+
+    def _mention_uneven_groups(self) -> None:
+        """Groups that were made alike and now differ suggest that the code has lost a setting."""
+        before, after = self._live.groups, self.applied_to(self._live).groups
+        keys = dict.fromkeys(key for changes in self._changes for key in changes)
+        old, new = (
+            {key: len({repr(group.get(key)) for group in groups}) for key in keys}
+            for groups in (before, after)
+        )
+        uneven = [key for key in keys if old[key] == 1 < new[key]]
+        if uneven and self._plan.options.hyperparameters is None:
+            self._plan.warnings.append(
+                f"{self._plan.source.origin} has groups that differ in {some(uneven)}, and this "
+                "optimizer's were made alike. They now differ too, as report.changed lists. "
+                "Confirm that with hyperparameters=True, or keep yours with False."
             )
 
     def _check_what_is_implied(self) -> None:
