@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import weightpack as wp
@@ -193,13 +193,7 @@ _REPORTED = [
 ]
 
 
-@settings(
-    max_examples=8,
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate],
-)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(
     st.lists(_IMAGE_LAYERS, min_size=1, max_size=3), _RECURRENT, st.sampled_from(["h5", "keras"])
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from test_keras_lowering import MODELS, is_keras3, randomized
 
@@ -98,13 +98,7 @@ def convolutions(draw):
     return kind.format(rank), (*(7, 8, 9)[:rank], 4), options
 
 
-@settings(
-    max_examples=20,
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate],
-)
+@settings(max_examples=20, phases=[Phase.generate])
 @given(convolutions())
 def test_convolutions_in_either_layout(keras, tmp_path, convolution):
     """TensorFlow runs few of them with the channels first on a CPU, so a twin stands in."""

@@ -10,7 +10,7 @@ from itertools import count
 
 from weightpack._port import identifiers, pieces_text
 from weightpack._port.expressions import INDENT, filled
-from weightpack._port.steps import MODULE_LIST, Block, Module, Setting, Step, Var
+from weightpack._port.steps import MODULE_LIST, Block, Module, Setting, Step, Var, placeholders
 
 _LONGEST_EXPRESSION = 68
 _BRIEF = 3  # lines, as for the input of a residual branch
@@ -86,7 +86,7 @@ def written(
 def _statements(
     block: Block, attributes: Mapping[Module, str], literals: Iterator[str]
 ) -> list[_Expression]:
-    ending = Step(", ".join(f"${n}" for n in range(len(block.outputs))), list(block.outputs), [])
+    ending = Step(placeholders(len(block.outputs)), list(block.outputs), [])
     steps, uses = [*block.steps, ending], Counter[Var]()
     for step in steps:
         uses.update(

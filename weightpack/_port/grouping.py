@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from weightpack._port import repeats
 from weightpack._port.signatures import Signatures, by_class
-from weightpack._port.steps import MODULE_LIST, SEQUENTIAL, Block, Module, Path, Step, shared_scope
+from weightpack._port.steps import (
+    MODULE_LIST,
+    SEQUENTIAL,
+    Block,
+    Module,
+    Path,
+    Step,
+    placeholders,
+    shared_scope,
+)
 
 Span = tuple[int, int]
 
@@ -134,7 +143,7 @@ def _fold(block: Block, spans: Sequence[Span]) -> list[Block]:
 
 
 def _call(module: Module, block: Block) -> Step:
-    places = ", ".join(f"${n}" for n in range(len(block.inputs)))
+    places = placeholders(len(block.inputs))
     return Step(f"$m({places})", list(block.inputs), block.outputs, module, path=block.path)
 
 

@@ -86,13 +86,9 @@ def port(
         unstated = training_call.add_rates(runner.graph, contents)
         program, trials = _tried(runner, example, names_in(inputs), names_in(outputs))
         flat = translating.translated(program.extract, trials)
-        is_double = any(
-            program.weight(op).dtype == np.float64
-            for op in program.extract.ops
-            if op.type == "Weight"
-        )
-        code, classes = _shortest(flat, contents, program, trials, is_double)
-        weights, made_by = _weights(classes, contents, np.float64 if is_double else np.float32)
+        code, classes = _shortest(flat, contents, program, trials)
+        floats = np.float64 if trials.is_double else np.float32
+        weights, made_by = _weights(classes, contents, floats)
         used = {op.attributes["tensor"] for op in program.extract.ops if op.type == "Weight"}
         _warn_of_training(program.extract, unstated, contents.origin)
         record = ancestry.record_of(contents, runner.graph, used)
@@ -180,7 +176,7 @@ def _tried(
 
 
 def _shortest(
-    flat: Block, contents: Contents, program: Program, trials: Trials, is_double: bool
+    flat: Block, contents: Contents, program: Program, trials: Trials
 ) -> tuple[str, Classes]:
     name = re.sub(r"[^\w.-]+", "_", contents.origin.rstrip("/").rpartition("/")[2], flags=re.ASCII)
     takes = " and ".join(str(trials.shape(op[0])) for op in program.extract.inputs.values())
@@ -190,7 +186,9 @@ def _shortest(
     # With so many layers, a line for each block is too long already.
     for style in grouping.STYLES[len(flat.modules) > _MANY_LAYERS :]:
         classes = Classes(grouping.grouped(flat, style))
-        code = printing.module_text(classes, f"A PyTorch port of {name[-50:]}.", about, is_double)
+        code = printing.module_text(
+            classes, f"A PyTorch port of {name[-50:]}.", about, trials.is_double
+        )
         if code.count("\n") <= _SHORT:
             return code, classes
         choices.append((code.count("\n") * _WORTH_IT ** len(choices), code, classes))

@@ -132,3 +132,8 @@ def shared_scope(paths: Sequence[Path]) -> Path:
     shortest = min(paths, key=len, default=())
     scopes = (shortest[:depth] for depth in range(len(shortest), -1, -1))
     return next(s for s in scopes if all(path[: len(s)] == s for path in paths))
+
+
+def placeholders(count: int, first: int = 0) -> str:
+    """`$0, $1, ...`, for a template that takes any number of operands."""
+    return ", ".join(f"${first + n}" for n in range(count))

@@ -53,7 +53,7 @@ def _needs_cast(writer: Writer, dtype: np.dtype[Any]) -> bool:
     if dtype == np.float32:
         return writer.float_method == "double"
     if dtype == np.float64:
-        return writer.float_method == "float" and "float32" in writer.precisions
+        return writer.float_method == "float" and "float32" in writer.trials.precisions
     return dtype.itemsize < 4 and dtype.kind != "b"
 
 

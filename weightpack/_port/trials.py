@@ -1,6 +1,7 @@
 """Runs the original at several sizes, which shows each tensor's dtype and its free sizes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -55,6 +56,16 @@ class Trials:
         }
         """The axes that the source leaves free."""
         self._vary()
+
+    @cached_property
+    def precisions(self) -> set[str]:
+        """The dtypes of the weights."""
+        weights = (op[0] for op in self._program.extract.ops if op.type == "Weight")
+        return {self.dtype(edge).name for edge in weights if self.reached(edge)}
+
+    @property
+    def is_double(self) -> bool:
+        return "float64" in self.precisions
 
     def shape(self, edge: Edge) -> FreeShape:
         axes = zip(*self.sizes(edge), strict=True)

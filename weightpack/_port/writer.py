@@ -29,6 +29,7 @@ from weightpack._port.steps import (
     Step,
     Var,
     path_in,
+    placeholders,
     shared_scope,
 )
 from weightpack._port.trials import Trials
@@ -122,10 +123,7 @@ class Writer:
         self.doubted: set[Op] = set()
         """Refused ops and what follows them. Their sizes may depend on the data."""
         self.uses = Counter([*outputs, *(edge for op in ops for edge in op.inputs)])
-        self.precisions = {
-            trials.dtype(op[0]).name for op in ops if op.type == "Weight" and trials.reached(op[0])
-        }
-        self.float_method = "double" if "float64" in self.precisions else "float"
+        self.float_method = "double" if trials.is_double else "float"
         self._places = {op: place for place, op in enumerate(ops)}
         self._turned: dict[tuple[Var, Order], Var] = {}
         self._layers: dict[str, Module] = {}
@@ -195,7 +193,7 @@ class Writer:
             return Tensor(self._buffer(held), in_place(rank))
         if rank > 1:
             raise Inexpressible("with a table of sizes")
-        items = ", ".join(f"${n + 1}" for n in range(held.size))
+        items = placeholders(held.size, 1)
         dtype = f", dtype=torch.{self.method(edge)}" * _is_float(self.trials.dtype(edge))
         template = f"torch.tensor({f'[{items}]' if rank else items}{dtype}, device=$0.device)"
         return Tensor(self.emit(template, self.anchor(held.flat), *held.flat), in_place(rank))

@@ -7,7 +7,7 @@ from weightpack._graph.ops import Edge, Op
 from weightpack._port import expressions
 from weightpack._port.rules import sizes
 from weightpack._port.rules.arithmetic import leading_order
-from weightpack._port.steps import Code, Setting, Var
+from weightpack._port.steps import Code, Setting, Var, placeholders
 from weightpack._port.writer import (
     Inexpressible,
     Size,
@@ -22,23 +22,19 @@ from weightpack._port.writer import (
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
-def _places(count: int, first: int = 0) -> str:
-    return ", ".join(f"${first + n}" for n in range(count))
-
-
 def _concat(writer: Writer, op: Op) -> Tensor:
     axis, *items = op.inputs if op.type == "Concat" else (op.inputs[-1], *op.inputs[:-1])
     order = leading_order(writer, items, writer.rank(op[0]))
     at = order.index(writer.constant(axis) % len(order))
     given = [writer.turned(edge, order) for edge in items]
-    return Tensor(writer.emit(f"torch.cat([{_places(len(items))}], {at})", *given), order)
+    return Tensor(writer.emit(f"torch.cat([{placeholders(len(items))}], {at})", *given), order)
 
 
 def _pack(writer: Writer, op: Op) -> Tensor:
     order = leading_order(writer, op.inputs, writer.rank(op.inputs[0]))
     axis = op.attributes.get("axis", 0) % (len(order) + 1)
     given = [writer.turned(edge, order) for edge in op.inputs]
-    var = writer.emit(f"torch.stack([{_places(len(given))}], {axis})", *given)
+    var = writer.emit(f"torch.stack([{placeholders(len(given))}], {axis})", *given)
     later = [each + (each >= axis) for each in order]
     return Tensor(var, (*later[:axis], axis, *later[axis:]))
 
@@ -58,7 +54,7 @@ def _split(writer: Writer, op: Op) -> list[Tensor]:
             for length in (each for each in lengths if each != -1):
                 rest = sizes.formula(writer, "Sub", rest, length)
             lengths[lengths.index(-1)] = rest
-        template = f"$0.split([{_places(count, 1)}], {order.index(axis_at)})"
+        template = f"$0.split([{placeholders(count, 1)}], {order.index(axis_at)})"
         made = writer.step(template, var, *lengths, count=count)
     else:
         writer.numbers(op.inputs[1])  # which refuses lengths that depend on the data
@@ -138,7 +134,7 @@ def padded(writer: Writer, x: Tensor, pairs: Mapping[int, Sequence[Any]], more: 
     if not any(amounts):
         return x.var
     if any(isinstance(each, Size) for each in amounts):
-        return writer.emit(f"F.pad($0, ({_places(len(amounts), 1)}){more})", x.var, *amounts)
+        return writer.emit(f"F.pad($0, ({placeholders(len(amounts), 1)}){more})", x.var, *amounts)
     return writer.emit(f"F.pad($0, $1{more})", x.var, Setting("padding", tuple(amounts)))
 
 
@@ -169,7 +165,7 @@ def _tile(writer: Writer, op: Op) -> Tensor:
     (var, order), counts = writer.tensor(op.inputs[0]), writer.numbers(op.inputs[1])
     if set(counts) <= {1}:
         return Tensor(var, order)
-    template = f"$0.repeat({_places(len(order), 1)})"
+    template = f"$0.repeat({placeholders(len(order), 1)})"
     return Tensor(writer.emit(template, var, *(counts[axis] for axis in order)), order)
 
 
@@ -179,15 +175,15 @@ def _broadcast(writer: Writer, op: Op) -> Tensor:
         return _filled(writer, op, shape, op.inputs[0])
     order = leading_order(writer, op.inputs[:1], len(shape))
     x = writer.operand(op.inputs[0], order)
-    template = f"$0.expand({_places(len(order), 1)})"
+    template = f"$0.expand({placeholders(len(order), 1)})"
     return Tensor(writer.emit(template, x, *(shape[axis] for axis in order)), order)
 
 
 def _filled(writer: Writer, op: Op, shape: list[Any], value: Edge) -> Tensor:
     if (number := writer.scalar(value)) is None:
-        template = f"$0.expand({_places(len(shape), 1) or '()'})"
+        template = f"$0.expand({placeholders(len(shape), 1) or '()'})"
         return Tensor(writer.emit(template, writer.tensor(value).var, *shape), in_place(len(shape)))
-    sized = f"({_places(len(shape), 3)}{',' * (len(shape) == 1)})"
+    sized = f"({placeholders(len(shape), 3)}{',' * (len(shape) == 1)})"
     given = (writer.anchor(shape), number, Code(f"torch.{writer.method(op[0])}"), *shape)
     return Tensor(writer.emit(f"$0.new_full({sized}, $1, dtype=$2)", *given), in_place(len(shape)))
 
@@ -195,7 +191,7 @@ def _filled(writer: Writer, op: Op, shape: list[Any], value: Edge) -> Tensor:
 def _range(writer: Writer, op: Op) -> Tensor:
     bounds = [writer.numbers(edge)[0] for edge in op.inputs]
     bounds = bounds[1:2] if bounds[::2] == [0, 1] else bounds
-    template = f"torch.arange({_places(len(bounds), 1)}, device=$0.device)"
+    template = f"torch.arange({placeholders(len(bounds), 1)}, device=$0.device)"
     var = writer.emit(template, writer.anchor(bounds), *bounds, hint="positions")
     if writer.trials.dtype(op[0]).kind == "f":
         var = writer.emit(f"$0.{writer.float_method}()", var)

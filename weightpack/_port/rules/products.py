@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from weightpack._graph.ops import Edge, Op
-from weightpack._port.steps import Module, Setting, Var
+from weightpack._port.steps import Module, Setting, Var, placeholders
 from weightpack._port.writer import Inexpressible, Order, Part, Tensor, Writer, in_place, moved
 
 _HEADS_FIRST = (0, 2, 1, 3)
@@ -72,7 +72,7 @@ def _einsum(writer: Writer, op: Op, edges: list[Edge] | None = None) -> Tensor:
     if not _EQUATION.fullmatch(equation):
         raise Inexpressible("with such an equation")
     given = [writer.turned(edge, in_place(writer.rank(edge))) for edge in edges or op.inputs]
-    places = ", ".join(f"${n}" for n in range(len(given)))
+    places = placeholders(len(given))
     var = writer.emit(f'torch.einsum("{equation}", {places})', *given)
     return Tensor(var, in_place(writer.rank(op[0])))
 

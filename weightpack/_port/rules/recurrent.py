@@ -9,7 +9,16 @@ from weightpack._graph.fusing.algebra import as_weight
 from weightpack._graph.ops import Edge, Op, value_of
 from weightpack._port import recipes
 from weightpack._port.rules.arithmetic import ACTIVATIONS
-from weightpack._port.steps import Code, Module, Recipe, Setting, Var, path_in, shared_scope
+from weightpack._port.steps import (
+    Code,
+    Module,
+    Recipe,
+    Setting,
+    Var,
+    path_in,
+    placeholders,
+    shared_scope,
+)
 from weightpack._port.writer import Inexpressible, Tensor, Writer, in_place, literal
 
 _STATES = ("initial_h", "initial_c")
@@ -206,7 +215,7 @@ def _called(
             given = [_initial(writer, op, role, x, size) for op in ops]
             initial.append(_stacked(writer, given, role[-1]) if layer.is_built_in else given[0])
     masks = [mask] if mask else []
-    state = ", ".join(f"${1 + len(masks) + n}" for n in range(len(initial)))
+    state = placeholders(len(initial), 1 + len(masks))
     state = f"({state})" if layer.is_built_in and initial[1:] else state
     if not layer.is_built_in:
         call = ["unroll($m, $0", state, "mask=$1" * len(masks)]

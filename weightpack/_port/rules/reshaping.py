@@ -7,7 +7,7 @@ from typing import Any
 from weightpack._core.dtypes import Shape
 from weightpack._graph.ops import Edge, Op
 from weightpack._port.rules import sizes
-from weightpack._port.steps import Setting
+from weightpack._port.steps import Setting, placeholders
 from weightpack._port.writer import (
     Inexpressible,
     Tensor,
@@ -64,7 +64,7 @@ def _reshape(writer: Writer, op: Op) -> Tensor:
                 writer.emit(f"$0.unflatten({at}, $1)", var, Setting("shape", parts)), order
             )
     shape = _shape(writer, op, keeps_batch=old[:1] == new[:1])
-    places = ", ".join(f"${n + 1}" for n in range(len(shape)))
+    places = placeholders(len(shape), 1)
     return Tensor(writer.emit(f"$0.reshape({places or '()'})", var, *shape), order)
 
 
@@ -153,7 +153,7 @@ def _batches(writer: Writer, op: Op) -> Tensor:
     if len(blocks) != rank - 2:
         raise Inexpressible("of only some axes")
     function = "space_to_batch" if op.type == "SpaceToBatchND" else "batch_to_space"
-    places = ", ".join(f"${n + 2}" for n in range(len(amounts)))
+    places = placeholders(len(amounts), 2)
     given = writer.turned(op.inputs[0], order), Setting("dilation", blocks), *amounts
     return Tensor(writer.emit(f"{function}($0, $1, ({places}))", *given), order)
 

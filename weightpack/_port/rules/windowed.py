@@ -10,7 +10,7 @@ from weightpack._graph.ops import Op
 from weightpack._graph.windows import Padding, Window, space_of
 from weightpack._port.rules.movement import padded
 from weightpack._port.rules.sizes import formula, measured
-from weightpack._port.steps import Module, Setting, Var
+from weightpack._port.steps import Module, Setting, Var, placeholders
 from weightpack._port.writer import (
     Inexpressible,
     Part,
@@ -124,7 +124,7 @@ def _transposed(writer: Writer, op: Op) -> Tensor:
 
 def _to_size(writer: Writer, op: Op, window: Window, module: Module, wanted: Sequence[Any]) -> Var:
     """`output_size` adds what the windows don't reach, and "same" cuts what they overshoot."""
-    x, places = _input(writer, op), ", ".join(f"${n + 1}" for n in range(len(wanted)))
+    x, places = _input(writer, op), placeholders(len(wanted), 1)
     sized = f"$m($0, output_size=[{places}])"
     if window.padding == "valid":
         return writer.emit(sized, x.var, *wanted, module=module)
